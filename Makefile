@@ -2,7 +2,7 @@ SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test test-unit bench images generate check deploy
+.PHONY: help demo test test-unit model fuzz chaos bench images generate check deploy
 
 HARNESS := tests/harness
 SCRIPTS = $(shell grep -rlE '^.(!/usr/bin/env bash| shellcheck shell=bash)' .ci tests)
@@ -18,6 +18,16 @@ test: test-unit $(if $(filter agent,$(SUITE)),,images) ## Run every test; narrow
 
 test-unit: ## Run the tests that need neither root nor a cluster
 	cargo test --locked --workspace --lib --bins
+
+model: ## Run the model test on many seeds (SEEDS=0..2000), then once without each of Berth's safeguards
+	BERTH_MODEL_SEEDS=$(or $(SEEDS),0..2000) cargo test --locked --workspace --lib life::model -- --nocapture
+	$(HARNESS)/remove-safeguards
+
+fuzz: ## Fuzz the parsers of quantities, records and the mount table (INPUTS=1000000 each)
+	BERTH_FUZZ_INPUTS=$(or $(INPUTS),1000000) cargo test --locked --workspace --lib fuzz::
+
+chaos: images ## Write data on all layouts while everything fails: LIVES=1000 FAULTS=100 SEED=1 (needs root)
+	BERTH_CHAOS='$(or $(SEED),1) $(or $(LIVES),1000) $(or $(FAULTS),100)' SUITE=cluster $(HARNESS)/run-tests chaos:: --nocapture
 
 bench: images ## Time wipes against dd and rm -rf, a device's reuse, and Image against Directory (needs root)
 	$(HARNESS)/tools bench

@@ -23,7 +23,7 @@ pub enum Error {
     UnknownPool(PoolId),
     #[error("pool {path} cannot be used: {problem}")]
     PoolUnusable { path: String, problem: String },
-    #[error("pool {0} takes no new volumes, since no LocalStorage declares it")]
+    #[error("pool {0} takes no new volumes, since it is cordoned or no LocalStorage declares it")]
     NotOffered(String),
     #[error("pool {path} has {available} left, and {wanted} is needed: free some space or add a disk")]
     NoSpace { path: String, available: Bytes, wanted: Bytes },

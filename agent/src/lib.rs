@@ -6,6 +6,8 @@ mod daemon;
 mod device;
 mod error;
 mod fs;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod inventory;
 mod metrics;
@@ -17,5 +19,5 @@ mod upkeep;
 mod volume;
 mod wipe;
 
-pub use daemon::run;
+pub use daemon::{Embedded, embedded, run};
 pub use options::Options;

@@ -25,6 +25,7 @@ pub struct Cache {
     pub links: Arc<Workers<String>>,
     pub storages: Arc<Workers<String>>,
     pub capacities: Arc<Workers<String>>,
+    pub holds: Arc<Workers<()>>,
 }
 
 impl Cache {
@@ -44,6 +45,9 @@ impl Cache {
     pub fn update<T>(&self, change: impl FnOnce(&mut World) -> T) -> T {
         let world = &mut *self.world.lock();
         let result = change(world);
+        if world.wakes.lost && self.is_leading() {
+            world.wake_lost();
+        }
         let wakes = mem::take(&mut world.wakes);
         if !self.is_leading() {
             return result;
@@ -51,6 +55,7 @@ impl Cache {
         self.volumes.wake(wakes.volumes);
         self.links.wake(wakes.links);
         self.capacities.wake(wakes.capacities);
+        self.holds.wake(wakes.holds.then_some(()));
         if wakes.storages {
             self.storages.wake(world.storages.keys().cloned());
         }

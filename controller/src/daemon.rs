@@ -17,7 +17,7 @@ use crate::{
     election::Election,
     events::Events,
     kubernetes::Kubernetes,
-    life,
+    ledger, life,
     metrics::Metrics,
     model::Connection,
     storage, watches,
@@ -42,16 +42,19 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let context = Arc::new(Context { options, kubernetes, cache, links: Default::default(), events, metrics });
 
     // A standby watches too. It can take over at once, and has seen the last state of claims that were deleted.
-    let (listed, mut has_listed) = watch::channel(false);
-    let mut watching = tokio::spawn(watches::run(context.clone(), listed));
-    let probe = has_listed.clone();
-    let readiness = move || probe.borrow().then_some(()).ok_or_else(|| "the cluster has not been read yet".to_owned());
+    let (freshness, mut stale) = watches::Freshness::new();
+    let mut watching = tokio::spawn(watches::run(context.clone(), freshness));
+    let probe = stale.clone();
+    let readiness = move || match probe.borrow().first_key_value() {
+        Some((kind, why)) => Err(format!("the watch of {kind} is not live: {why}\n")),
+        None => Ok(()),
+    };
     tokio::spawn(web::serve(http, registry, readiness));
 
     tracing::info!(identity = context.options.identity, version = env!("CARGO_PKG_VERSION"), "standing by");
     let campaign = async {
         // Nothing acts before every kind of object has been listed.
-        has_listed.wait_for(|listed| *listed).await.context("a watch ended")?;
+        stale.wait_for(|stale| stale.is_empty()).await.context("a watch ended")?;
         anyhow::Ok(election.win().await)
     };
     let Some(elected) = stop.run_until_cancelled(campaign).await.transpose()? else { return Ok(()) };
@@ -82,6 +85,7 @@ async fn lead(context: Arc<Context>) {
     tokio::join!(
         secrets.renew(renewals),
         cache.links.run(|bell| agents::session::run(context.clone(), tls.clone(), bell)),
+        cache.holds.run(|bell| ledger::copy_holds(context.clone(), bell)),
         cache.storages.run(|bell| storage::run(context.clone(), bell)),
         cache.capacities.run(|bell| capacity::run(context.clone(), capacity_lane.clone(), bell)),
         async {

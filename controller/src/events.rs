@@ -30,6 +30,14 @@ pub enum Reason {
     VolumeConditionAbnormal,
     VolumeKept,
     VolumeOverSize,
+    ReferencedNodeDeleted,
+    VolumeLost,
+    VolumeAbandoned,
+    VolumeFailedAbandon,
+    VolumeOrphaned,
+    VolumeAdopted,
+    VolumeFailedAdopt,
+    VolumeDeleteDelayed,
     Resizing,
     VolumeResizeFailed,
     VolumeResizeSuccessful,
@@ -44,6 +52,8 @@ impl Reason {
                 | Self::ProvisioningSucceeded
                 | Self::VolumeDelete
                 | Self::VolumeKept
+                | Self::VolumeAdopted
+                | Self::VolumeDeleteDelayed
                 | Self::Resizing
                 | Self::VolumeResizeSuccessful
                 | Self::FileSystemResizeRequired

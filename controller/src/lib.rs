@@ -12,6 +12,7 @@ mod daemon;
 mod election;
 mod events;
 mod kubernetes;
+mod ledger;
 mod life;
 mod metrics;
 mod model;

@@ -1,6 +1,7 @@
 //! What Berth's agent and controller both use. Nothing here knows about Kubernetes clients.
 
 pub mod bytes;
+pub mod crash;
 pub mod ids;
 pub mod metrics;
 pub mod process;

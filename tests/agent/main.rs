@@ -3,6 +3,7 @@
 
 mod access;
 mod benchmarks;
+mod crashes;
 mod devices;
 mod images;
 #[path = "../loops.rs"]

@@ -59,6 +59,17 @@ pub fn request(pool: &Pool, claim: &str, size_bytes: u64) -> PrepareRequest {
     }
 }
 
+pub fn adoption(volume: &Volume, previous: &str, new: &str) -> CommitRequest {
+    CommitRequest {
+        node: NAME.into(),
+        pool_id: volume.pool_id.clone(),
+        volume_id: volume.id.clone(),
+        pv_uid: new.into(),
+        previous_pv_uid: previous.into(),
+        claim: Some(Claim { namespace: "db".into(), name: "adopter".into(), uid: "a".into() }),
+    }
+}
+
 /// A volume's folder, which holds its record and its data.
 pub fn folder(volume: &Volume) -> &Path {
     Path::new(&volume.path).parent().unwrap()
@@ -140,6 +151,26 @@ impl Node {
         let process = self.process.as_mut().unwrap();
         run(Command::new("sh").args(["-c", "kill \"$0\"", &process.id().to_string()]));
         until("the agent exits", || process.try_wait().unwrap(), Option::is_some).unwrap().success()
+    }
+
+    /// Starts the agent so that it dies at its crash point of this number. Returns once it listens or is dead.
+    pub fn start_doomed(&mut self, point: usize) {
+        self.kill();
+        self.process = Some(self.command().env("BERTH_CRASH", point.to_string()).spawn().unwrap());
+        let config = self.credentials(Role::Controller).client().unwrap();
+        eventually("the agent listens or is dead", || {
+            self.connect(config.clone()).map(|client| self.client = Some(client)).is_ok() || self.has_crashed()
+        });
+    }
+
+    pub fn has_crashed(&mut self) -> bool {
+        self.process
+            .as_mut()
+            .unwrap()
+            .try_wait()
+            .unwrap()
+            .inspect(|status| assert_eq!(status.code(), Some(137)))
+            .is_some()
     }
 
     pub fn restart(&mut self) {
@@ -230,7 +261,8 @@ impl Node {
 
     pub fn commit(&self, volume: &Volume, pv_uid: &str) -> Result<Volume, Status> {
         let (pool_id, volume_id) = (volume.pool_id.clone(), volume.id.clone());
-        let request = CommitRequest { node: NAME.into(), pool_id, volume_id, pv_uid: pv_uid.into() };
+        let request =
+            CommitRequest { node: NAME.into(), pool_id, volume_id, pv_uid: pv_uid.into(), ..Default::default() };
         block_on(self.client().commit(request)).map(|answer| answer.into_inner().volume.unwrap())
     }
 

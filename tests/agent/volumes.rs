@@ -6,7 +6,7 @@ use berth_shared::proto::{clean_request::Condition, watch_response::Update, *};
 use tonic::Code;
 
 use crate::{
-    node::{MIB, Node, folder, is_intact, reach, request, unmeasured},
+    node::{MIB, Node, adoption, folder, is_intact, reach, request, unmeasured},
     support::{block_on, until},
 };
 
@@ -56,6 +56,18 @@ fn only_the_recorded_owner_can_wipe_a_volume() {
     assert!(is_intact(&volume));
     node.wipe(&volume);
     node.wipe(&volume);
+}
+
+#[test]
+fn an_adoption_swaps_the_owner_only_if_it_is_the_expected_one() {
+    let node = Node::start();
+    let volume = node.volume(&node.offer(&node.tmpfs("disk", 16)), "a");
+    let adopt = |previous, new| block_on(node.client().commit(adoption(&volume, previous, new))).map(|_| ());
+    assert_eq!(adopt("stale", "second").unwrap_err().code(), Code::Aborted);
+    adopt("pv-a", "second").and_then(|()| adopt("pv-a", "second")).unwrap();
+    assert_eq!(adopt("pv-a", "third").unwrap_err().code(), Code::Aborted);
+    assert_eq!(node.clean(&volume).unwrap_err().code(), Code::Aborted);
+    assert!(is_intact(&volume) && node.volumes()[0].claim.as_ref().unwrap().name == "adopter");
 }
 
 #[test]

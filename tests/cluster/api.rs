@@ -4,12 +4,13 @@ use std::{process::Command, sync::LazyLock};
 
 use serde_json::Value;
 
-use crate::support::{block_on, from_harness, run, until};
+use crate::support::{block_on, from_harness, http_get, run, until};
 
 pub const PVS: &str = "/api/v1/persistentvolumes";
 pub const NODES: &str = "/api/v1/nodes";
 pub const CLASSES: &str = "/apis/storage.k8s.io/v1/storageclasses";
 pub const STORAGES: &str = "/apis/storage.berth.dev/v1/localstorages";
+pub const LEDGER: &str = "/api/v1/namespaces/berth-system/configmaps/berth-nodes";
 pub const BERTH_PODS: &str = "/api/v1/namespaces/berth-system/pods";
 
 /// A request's answer, or its status code and message.
@@ -139,4 +140,32 @@ pub fn signal(pod: &Value, signal: &str) {
     let container = text(&pod["status"]["containerStatuses"][0]["containerID"]);
     let (node, id) = (text(&pod["spec"]["nodeName"]), container.trim_start_matches("containerd://"));
     on_node(&node, &format!("ctr -n k8s.io tasks kill --signal {signal} {id}"));
+}
+
+/// Sets or removes an annotation. A key with no prefix gets Berth's.
+#[track_caller]
+pub fn annotate(url: &str, key: &str, value: Option<&str>) {
+    let key = if key.contains('/') { key.into() } else { format!("storage.berth.dev/{key}") };
+    patch(url, serde_json::json!({"metadata": {"annotations": {key: value}}}));
+}
+
+pub fn node_url(node: &str) -> String {
+    format!("{NODES}/{node}")
+}
+
+pub fn page_of(pod: &Value, path: &str) -> String {
+    http_get((&text(&pod["status"]["podIP"]), 8931), path)
+}
+
+#[track_caller]
+pub fn await_leader_metric(line: &str) {
+    let metrics = || page_of(&get(&format!("{BERTH_PODS}/{}", leader())), "/metrics");
+    until(&format!("the leader shows {line}"), metrics, |metrics| metrics.contains(line));
+}
+
+/// What a node's agent has, as a node operator reads it.
+pub fn inventory(node: &str) -> Value {
+    let info =
+        on_node(node, "grpcurl -plaintext -emit-defaults unix:///run/berth/agent.sock berth.v1.Provisioner/GetInfo");
+    serde_json::from_str(&info).unwrap()
 }

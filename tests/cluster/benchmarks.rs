@@ -40,3 +40,16 @@ fn claiming_a_released_device() {
         median((0..5).map(round))
     );
 }
+
+#[test]
+#[ignore = "a benchmark"]
+fn handing_over() {
+    let scene = Scene::alone("handover");
+    scene.finally(await_berth);
+    scene.storage(3, json!({}));
+    let rounds: Vec<_> = (0..3).map(|round| crate::control_plane::hand_over(&scene, round)).collect();
+    let [stopped, dead] = [0, 1].map(|way| median(rounds.iter().map(|round| round[way])));
+    println!(
+        "\nUntil another leader has bound a claim: {stopped:.2} s after a clean stop, {dead:.1} s after a sudden death"
+    );
+}

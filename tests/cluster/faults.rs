@@ -30,7 +30,7 @@ fn an_unmounted_pool_gets_no_directory_and_is_not_cleaned_until_it_is_back() {
     ));
     delete(&scene.claim_url("old"));
     await_event(&new, "ProvisioningFailed", "mount its disk");
-    await_event(&old.0, "VolumeFailedDelete", "mount its disk");
+    await_event(&old.0, "VolumeLost", "mount its disk");
     scene.await_status("it shows the problem", |status| status["problems"].to_string().contains("mount its disk"));
     assert_eq!(on_node("node-1", &format!("ls -A {disk}")), "");
     assert!(get(&old.url())["metadata"]["deletionTimestamp"].is_null());

@@ -8,7 +8,7 @@ use crate::{
     api::*,
     objects::{self, IMAGE, Pv, claim_on, with},
     scene::Scene,
-    support::{eventually, from_harness, http_get, until},
+    support::{eventually, from_harness, until},
 };
 
 fn await_phase(pv: &Pv, phase: &str) {
@@ -44,8 +44,7 @@ fn the_example_statefulset_keeps_its_data_across_restarts_and_loses_it_with_its_
     await_event(&claim, "ProvisioningSucceeded", &pvs[0].node());
     scene.await_status("it counts the volumes", |status| status["volumes"] == 3 && status["allocated"] == "300Mi");
 
-    let info = on_node(&pvs[0].node(), "grpcurl -plaintext unix:///run/berth/agent.sock berth.v1.Provisioner/GetInfo");
-    let info: Value = serde_json::from_str(&info).unwrap();
+    let info = inventory(&pvs[0].node());
     let volume = info["volumes"].as_array().unwrap().iter().find(|volume| volume["id"] == pvs[0].name()).unwrap();
     assert_eq!(volume["claim"]["name"], "data-notes-0");
 
@@ -181,7 +180,7 @@ fn a_burst_of_claims_gets_one_volume_each_and_leaves_nothing() {
     eventually("the PVs are gone", || list(PVS).iter().all(|pv| pv["spec"]["storageClassName"] != scene.name));
     assert_eq!(scene.volumes_in("node-2", &scene.pool()), [""; 0]);
 
-    let metrics = http_get((&text(&get(&format!("{BERTH_PODS}/{}", leader()))["status"]["podIP"]), 8931), "/metrics");
+    let metrics = page_of(&get(&format!("{BERTH_PODS}/{}", leader())), "/metrics");
     assert!(
         metrics.contains("berth_controller_leader 1") && metrics.contains(r#"operation="reclaim",result="success""#)
     );

@@ -1,15 +1,22 @@
 //! Berth, installed from its chart and images, on a real cluster of three nodes: `make test SUITE=cluster`.
 
+mod adoption;
 mod api;
 mod bay;
 mod benchmarks;
 mod capacity;
+mod chaos;
+mod control_plane;
+mod crashes;
+mod disk;
 mod disks;
 mod expansion;
 mod faults;
 mod life;
 #[path = "../loops.rs"]
 mod loops;
+mod lost_disks;
+mod lost_nodes;
 mod objects;
 mod offline;
 mod saving;

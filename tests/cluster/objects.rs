@@ -58,6 +58,19 @@ impl Pv {
         text(&self.0["metadata"]["name"])
     }
 
+    pub fn uid(&self) -> String {
+        text(&self.0["metadata"]["uid"])
+    }
+
+    /// Waits until the volume's record has this PersistentVolume's UID.
+    #[track_caller]
+    pub fn await_recorded(&self) {
+        let volumes = || crate::api::inventory(&self.node())["volumes"].to_string();
+        crate::support::until("the record has the PV's UID", volumes, |volumes| {
+            volumes.contains(&format!("\"pvUid\":\"{}", self.uid()))
+        });
+    }
+
     pub fn url(&self) -> String {
         format!("{PVS}/{}", self.name())
     }

@@ -182,6 +182,61 @@ impl Scene {
         api::delete(&self.url("pods?gracePeriodSeconds=0"));
     }
 
+    /// Asks for a volume on a node to be bound to a claim of this scene.
+    pub fn adopt(&self, node: &str, volume: &Pv, claim: &str, token: &str) {
+        let (url, key) = (api::node_url(node), format!("adopt.storage.berth.dev/{}", volume.name()));
+        api::annotate(&url, &key, Some(&format!("{}/{claim}@{token}", self.name)));
+        self.finally(move || drop(send("PATCH", &url, &json!({"metadata": {"annotations": {key: null}}}))));
+    }
+
+    /// Adopts a volume for a new claim, and returns its new PersistentVolume once the record has that one's UID.
+    #[track_caller]
+    pub fn readopt(&self, node: &str, volume: &Pv, claim: &str) -> Pv {
+        self.adopt(node, volume, claim, &volume.uid());
+        let is_new = |pv: &Value| pv["metadata"]["annotations"]["storage.berth.dev/adopted-from"] == volume.uid();
+        let new = until("it has a new PV", || get(&volume.url()), is_new);
+        self.add_claim(objects::claim(claim, &text(&new["spec"]["storageClassName"]), "1Mi"));
+        let adopted = self.await_bound(claim);
+        assert_eq!(adopted.name(), volume.name());
+        adopted.await_recorded();
+        adopted
+    }
+
+    /// A node beside the three, which is removed when the test ends.
+    pub fn add_node(&self) -> String {
+        let node = run(&mut harness(&["add-node"]));
+        let name = node.clone();
+        self.finally(move || {
+            attempt(&mut harness(&["remove-node", &name])).ok();
+            api::delete(&format!("{}?fieldSelector=spec.nodeName={name}&gracePeriodSeconds=0", api::BERTH_PODS));
+            api::await_berth();
+        });
+        node
+    }
+
+    /// Forgets which nodes were acted on, now and when the test ends.
+    pub fn clear_ledger(&self) {
+        let clear = || drop(send("DELETE", api::LEDGER, &Value::Null));
+        clear();
+        self.finally(clear);
+    }
+
+    /// A StatefulSet whose one pod, `db-0`, prefers a node and has the claim `data-db-0` at `/data`.
+    pub fn add_stateful_set(&self, class: &str, node: &str) {
+        let mut pod = objects::preferring(node, objects::pod("db", &["data"]));
+        pod["spec"]["volumes"].take();
+        let labels = json!({"app": "db"});
+        let spec = json!({
+            "selector": {"matchLabels": labels},
+            "template": {"metadata": {"labels": labels}, "spec": pod["spec"]},
+            "volumeClaimTemplates": [objects::claim("data", class, "16Mi")],
+        });
+        create(
+            &format!("/apis/apps/v1/namespaces/{}/statefulsets", self.name),
+            json!({"metadata": {"name": "db"}, "spec": spec}),
+        );
+    }
+
     /// The names in the folder of volumes of a pool.
     pub fn volumes_in(&self, node: &str, pool: &str) -> Vec<String> {
         on_node(node, &format!("ls {pool}/volumes")).lines().map(Into::into).collect()

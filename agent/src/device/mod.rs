@@ -37,6 +37,8 @@ pub struct Device {
     /// Whether a PersistentVolume of another node names it.
     pub named_elsewhere: bool,
     pub enrol_token: Option<String>,
+    /// Present if it holds data that no record accounts for.
+    pub adopt_token: Option<String>,
 }
 
 impl Device {
@@ -51,6 +53,7 @@ impl Device {
             named_for: Vec::new(),
             named_elsewhere: false,
             enrol_token: None,
+            adopt_token: None,
         }
     }
 

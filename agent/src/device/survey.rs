@@ -43,6 +43,10 @@ pub struct Expected {
     pub volumes: Vec<VolumeId>,
     /// Whether one of another node names it.
     pub elsewhere: bool,
+    /// The content that one of this node adopts.
+    pub adopt_token: Option<String>,
+    /// Whether that one is bound, which vouches for it where the node has no records.
+    pub bound: bool,
 }
 
 /// What earlier surveys learnt at a cost.
@@ -72,6 +76,7 @@ fn listing(id: Option<PoolId>, path: &str, storage: &str, offered: bool) -> Pool
         path: path.into(),
         storage: storage.into(),
         offered,
+        cordoned: false,
         layout: Layout::Device,
         problem: None,
         sizes_enforced: true,
@@ -146,9 +151,16 @@ impl<'a> Survey<'a> {
                 Err(problem) => pool.problem = Some(problem),
             }
         }
-        self.cache
-            .contents
-            .retain(|id, _| !self.owned.contains(id) && found.iter().any(|pool| pool.id.as_ref() == Some(id)));
+        // The record of a device that is away, and that nothing names, is kept for its return. It is nobody's problem.
+        let is_forgotten =
+            |id: &PoolId| self.declaration.is_some_and(|declaration| !declaration.expected.contains_key(id));
+        found.retain(|pool| {
+            let is_away = pool.problem.as_ref().is_some_and(|problem| problem.state == PoolState::Missing);
+            !(is_away && pool.id.as_ref().is_some_and(is_forgotten))
+        });
+        self.cache.contents.retain(|id, _| {
+            self.recorded.get(id) != Some(&true) && found.iter().any(|pool| pool.id.as_ref() == Some(id))
+        });
         found.sort_by(|a, b| a.path.cmp(&b.path));
         found
     }
@@ -176,12 +188,16 @@ impl<'a> Survey<'a> {
         match (self.recorded.get(&id), expected) {
             (Some(true), _) => return Ok(()),
             // Its wipe is complete, and its PersistentVolume is about to go.
-            (Some(false), Some(_)) if !device.named_for.is_empty() => return Ok(()),
+            (Some(false), Some(expected)) if !device.named_for.is_empty() => {
+                device.adopt_token = expected.adopt_token.as_ref().and_then(|_| self.adopt_token(device));
+                return Ok(());
+            }
             (_, Some(_)) => {
+                device.adopt_token = self.adopt_token(device);
                 return Err(Problem::refused(match device.named_for.len() {
-                    0 => "a PersistentVolume of another node names it: see to that one first",
+                    0 => "a PersistentVolume of another node names it: if the disk has moved, adopt its volume here",
                     1 => {
-                        "a PersistentVolume that is not bound names it, and no record vouches for that: bind it, or set it to Retain and delete it"
+                        "a PersistentVolume that is not bound names it, and no record vouches for that: bind it or adopt it"
                     }
                     _ => {
                         "several PersistentVolumes name it, and no record says which is right: set the others to Retain and delete them"
@@ -209,8 +225,14 @@ impl<'a> Survey<'a> {
         // The token stands for this content of this device, once. An annotation that is left behind does nothing.
         let token = short_hash([id.as_str(), &fingerprint.to_string(), &self.records.last_enrolment(&id)?]);
         let remedy = format!("to wipe and use it, annotate the Node with storage.berth.dev/enrol={token}");
-        device.enrol_token = Some(token);
+        (device.enrol_token, device.adopt_token) = (Some(token), self.adopt_token(device));
         Err(left_alone(format!("{found}: {remedy}")))
+    }
+
+    /// It stands for this content, so it is void once the device has been wiped or has had another tenant.
+    fn adopt_token(&mut self, device: &Device) -> Option<String> {
+        let content = self.content(device).ok()?;
+        Some(short_hash(["adopt", device.id().as_str(), &content.fingerprint.to_string()]))
     }
 
     fn check_overlap(&self, device: &Device, pools: &[Pool]) -> Result<(), Problem> {

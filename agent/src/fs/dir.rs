@@ -8,6 +8,7 @@ use std::{
     path::Path,
 };
 
+use berth_shared::crash;
 use rustix::{
     fs::{self, AtFlags, FileType, FlockOperation, Mode, OFlags, ResolveFlags, Statx, StatxFlags},
     io::Errno,
@@ -61,9 +62,11 @@ impl Dir {
     /// Opens a directory, making it first if need be.
     pub fn ensure_child(&self, name: impl Arg + Copy, mode: u32) -> io::Result<Self> {
         match fs::mkdirat(self, name, Mode::from_raw_mode(mode)) {
-            Ok(()) | Err(Errno::EXIST) => self.child(name)?.ok_or_else(|| Errno::NOENT.into()),
-            Err(error) => Err(error.into()),
+            Ok(()) => crash::point("made a directory"),
+            Err(Errno::EXIST) => {}
+            Err(error) => return Err(error.into()),
         }
+        self.child(name)?.ok_or_else(|| Errno::NOENT.into())
     }
 
     pub fn stat(&self) -> io::Result<Statx> {
@@ -112,7 +115,9 @@ impl Dir {
     /// Makes a file that only root can read. Fails if there is one.
     pub fn create_file(&self, name: &str) -> io::Result<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        Ok(fs::openat2(self, name, flags, Mode::from_raw_mode(0o600), CONFINED)?.into())
+        let file = fs::openat2(self, name, flags, Mode::from_raw_mode(0o600), CONFINED)?;
+        crash::point("made a file");
+        Ok(file.into())
     }
 
     pub fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
@@ -129,7 +134,9 @@ impl Dir {
         let mut file = self.create_file(&temporary)?;
         file.write_all(content)?;
         file.sync_all()?;
+        crash::point("wrote a file");
         fs::renameat(self, &temporary, self, name)?;
+        crash::point("replaced a file");
         self.sync()
     }
 
@@ -143,12 +150,13 @@ impl Dir {
             return Err(io::Error::new(io::ErrorKind::AlreadyExists, format!("both {from} and {to} exist")));
         }
         fs::renameat(self, from, self, to)?;
+        crash::point("renamed");
         self.sync()
     }
 
     /// Removes an entry that is not a directory, if it exists.
     pub fn remove_file(&self, name: impl Arg) -> io::Result<()> {
-        optional(fs::unlinkat(self, name, AtFlags::empty())).map(drop)
+        optional(fs::unlinkat(self, name, AtFlags::empty()).map(|()| crash::point("removed a file"))).map(drop)
     }
 
     /// Removes what interrupted writes have left.
@@ -164,11 +172,13 @@ impl Dir {
 
     /// Removes an empty directory, if it exists.
     pub fn remove_dir(&self, name: impl Arg) -> io::Result<()> {
-        optional(fs::unlinkat(self, name, AtFlags::REMOVEDIR)).map(drop)
+        optional(fs::unlinkat(self, name, AtFlags::REMOVEDIR).map(|()| crash::point("removed a directory"))).map(drop)
     }
 
     pub fn sync(&self) -> io::Result<()> {
-        Ok(fs::fsync(self)?)
+        fs::fsync(self)?;
+        crash::point("flushed a directory");
+        Ok(())
     }
 
     /// Takes a lock that every process on the host sees, until this is dropped. False if another holds it.

@@ -23,13 +23,15 @@ use crate::{
     pool::{Pool, space::Usage},
 };
 
-const CAPABILITIES: [&str; 5] = ["layout/directory", "layout/dedicated", "layout/device", "layout/image", "expand"];
+const CAPABILITIES: [&str; 7] =
+    ["layout/directory", "layout/dedicated", "layout/device", "layout/image", "expand", "adopt", "cordon"];
 
 /// A pool's volumes as they were read from its disk.
 pub type Contents = Vec<(VolumeId, proto::Volume)>;
 
 pub struct Inventory {
     node: String,
+    links_path: String,
     configured: bool,
     revision: u64,
     /// Counts the times that credits were lost by reading a pool anew.
@@ -43,9 +45,10 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub fn new(node: String) -> Self {
+    pub fn new(node: String, links_path: String) -> Self {
         Self {
             node,
+            links_path,
             configured: false,
             revision: 0,
             readings: 0,
@@ -218,6 +221,7 @@ impl Inventory {
                 state: pool.problem.as_ref().map_or(PoolState::Ready, |problem| problem.state).into(),
                 problem: pool.problem.as_ref().map(|problem| problem.message.clone()).unwrap_or_default(),
                 offered: pool.offered,
+                cordoned: pool.cordoned,
                 filesystem,
                 layout: pool.layout.into(),
                 sizes_enforced: pool.sizes_enforced,
@@ -227,6 +231,8 @@ impl Inventory {
                     size_bytes: device.size.0,
                     available_bytes: self.available(pool).0,
                     enrol_token: device.enrol_token.clone().unwrap_or_default(),
+                    adopt_token: device.adopt_token.clone().unwrap_or_default(),
+                    links_path: self.links_path.clone(),
                 }),
                 allocated_bytes: shelf.map_or(0, |shelf| shelf.allocated.0),
                 volume_count: shelf.map_or(0, |shelf| shelf.volumes.len() as u64),

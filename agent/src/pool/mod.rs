@@ -24,6 +24,7 @@ pub struct Pool {
     pub path: String,
     pub storage: String,
     pub offered: bool,
+    pub cordoned: bool,
     pub layout: Layout,
     pub sizes_enforced: bool,
     pub problem: Option<Problem>,

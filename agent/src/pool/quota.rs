@@ -2,7 +2,7 @@
 
 use std::{fs, io, path::PathBuf};
 
-use berth_shared::bytes::Bytes;
+use berth_shared::{bytes::Bytes, crash};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +51,7 @@ impl Enforcement {
     pub fn create(self, parent: &Dir, name: &str) -> io::Result<Quota> {
         if self == Self::Groups {
             sys::create_subvolume(parent, name)?;
+            crash::point("made a subvolume");
             return sys::subvolume_id(parent.child(name)?.ok_or(io::ErrorKind::NotFound)?).map(Quota::Group);
         }
         // A directory cannot be renamed within a parent that hands down another project.
@@ -82,6 +83,7 @@ impl Quota {
             Self::Project(id) => sys::limit_project(dir, id, size.0),
             Self::Group(id) => sys::limit_group(dir, id, size.0),
         }
+        .map(|()| crash::point("set a limit"))
     }
 
     /// Lifts the limit, under which btrfs could not even delete.

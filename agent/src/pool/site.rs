@@ -65,8 +65,9 @@ impl Site {
         let own = views.own.by_id(mount_id).and_then(|mount| mount.place_of(path));
         let host = views.host.covering(path).and_then(|mount| Some((mount, mount.place_of(path)?)));
         let Some((mount, place)) = host.filter(|(_, place)| Some(place) == own.as_ref()) else {
+            // The disk may well be there, so this must never count as its loss.
             return Err(Problem::new(
-                PoolState::Unmounted,
+                PoolState::Failed,
                 format!(
                     "the agent and the host see different mounts here: if this lasts, restart the agent's pod, and \
                      check that {} is no link on the host and is on a shared mount",

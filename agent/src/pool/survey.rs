@@ -35,6 +35,8 @@ pub struct Declaration {
     pub pools: Vec<(String, Terms)>,
     /// The pool IDs that PersistentVolumes name at each path.
     pub expected: BTreeMap<String, BTreeSet<PoolId>>,
+    /// The IDs or paths of the pools and devices that take no new volumes.
+    pub cordoned: BTreeSet<String>,
 }
 
 struct Candidate {
@@ -224,6 +226,7 @@ impl<'a> Survey<'a> {
             path: path.clone(),
             storage: terms.storage.clone(),
             offered: *declared && withheld.is_none(),
+            cordoned: false,
             problem: misplaced.or(read_only),
             layout: candidate.layout(),
             sizes_enforced: quotas.is_some() || candidate.layout() != Layout::Directory,
@@ -314,6 +317,7 @@ impl<'a> Survey<'a> {
             path,
             storage,
             offered: candidate.declared,
+            cordoned: false,
             layout: candidate.layout(),
             problem: Some(problem),
             sizes_enforced: false,

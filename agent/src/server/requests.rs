@@ -39,7 +39,7 @@ pub fn configure(request: proto::ConfigureRequest) -> Result<(Declaration, Order
     let lengths =
         [request.pools.len(), request.expected_pools.len(), request.devices.len(), request.expected_devices.len()];
     require(lengths.iter().all(|length| *length <= MAX_POOLS), "a node has at most 1024 pools and 1024 devices")?;
-    let mut declaration = Declaration::default();
+    let mut declaration = Declaration { cordoned: request.cordoned.into_iter().collect(), ..Declaration::default() };
     for spec in request.pools {
         let kind = match (proto::Layout::try_from(spec.layout), QuotaMode::try_from(spec.quota)) {
             (Ok(proto::Layout::Image), _) => Kind::Image,
@@ -95,6 +95,8 @@ pub fn configure(request: proto::ConfigureRequest) -> Result<(Declaration, Order
             sector_bytes: None,
             wiping: false,
         };
+        expected.adopt_token = Some(device.adopt_token).filter(|token| !token.is_empty());
+        expected.bound = !device.unbound;
         orders.records.push((id, record));
     }
     Ok((declaration, orders))
@@ -103,6 +105,13 @@ pub fn configure(request: proto::ConfigureRequest) -> Result<(Declaration, Order
 fn claim(proto::Claim { namespace, name, uid }: proto::Claim) -> Result<Claim, Error> {
     require(is_object_name(&namespace) && is_object_name(&name), "claim must have a namespace and a name")?;
     Ok(Claim { namespace, name, uid: uid.parse()? })
+}
+
+pub fn adoption(previous_pv_uid: &str, new: Option<proto::Claim>) -> Result<Option<(Uid, Claim)>, Error> {
+    if previous_pv_uid.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some((previous_pv_uid.parse()?, claim(new.unwrap_or_default())?)))
 }
 
 /// A method that this agent does not know is refused, never taken for Auto.

@@ -36,7 +36,7 @@ pub struct Service {
 }
 
 type Reply<T> = Result<Response<T>, Status>;
-type Streamed<T> = BoxStream<'static, Result<T, Status>>;
+pub type Streamed<T> = BoxStream<'static, Result<T, Status>>;
 
 impl Service {
     /// Runs a changing call on a thread of its own, where it finishes even if the caller leaves.
@@ -122,9 +122,10 @@ impl Provisioner for Service {
     }
 
     async fn commit(&self, request: Request<proto::CommitRequest>) -> Reply<proto::CommitResponse> {
-        let proto::CommitRequest { node, pool_id, volume_id, pv_uid } = request.into_inner();
+        let proto::CommitRequest { node, pool_id, volume_id, pv_uid, previous_pv_uid, claim } = request.into_inner();
         self.change("Commit", node, move |service| {
-            let volume = service.volumes.commit(&requests::key(&pool_id, &volume_id)?, pv_uid.parse()?)?;
+            let (key, adoption) = (requests::key(&pool_id, &volume_id)?, requests::adoption(&previous_pv_uid, claim)?);
+            let volume = service.volumes.commit(&key, pv_uid.parse()?, adoption)?;
             Ok(proto::CommitResponse { volume: Some(volume), revision: service.revision() })
         })
         .await

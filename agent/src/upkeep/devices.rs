@@ -1,4 +1,4 @@
-//! What follows from the controller's word on devices: making lost records anew, enrolling, and keeping links true.
+//! What follows from the controller's word on devices: making lost records anew, adopting, enrolling, and keeping links true.
 
 use std::{collections::BTreeSet, io, path::Path};
 
@@ -9,6 +9,7 @@ use berth_shared::{
 
 use crate::{
     device::{Device, survey},
+    fs::Dir,
     pool::Pool,
     volume::{
         Volumes,
@@ -28,10 +29,38 @@ pub struct Orders {
     pub enrol_tokens: BTreeSet<String>,
 }
 
+impl Orders {
+    /// The records of the devices that exactly one PersistentVolume of this node names, with what it says.
+    fn undisputed(&self) -> impl Iterator<Item = (&PoolId, &Record, &survey::Expected)> {
+        self.records.iter().filter_map(|(id, record)| {
+            let expected = self.survey.expected.get(id).filter(|expected| expected.volumes.len() == 1)?;
+            Some((id, record, expected))
+        })
+    }
+}
+
+/// Records the content that an admin has adopted, such as that of a disk which came from another node.
+pub fn adopt(volumes: &Volumes, orders: &Orders, pools: &[Pool]) {
+    let devices = || pools.iter().filter_map(|pool| pool.device.as_ref()).filter(|device| !device.named_elsewhere);
+    for (id, record, expected) in orders.undisputed().filter(|(.., expected)| expected.adopt_token.is_some()) {
+        if !devices().any(|device| device.id() == *id && device.adopt_token == expected.adopt_token) {
+            continue;
+        }
+        let fill = |folder: &Dir| record.write(&folder.ensure_child(record.id.as_str(), 0o700)?);
+        let adopted = volumes.records.folder(id).and_then(|folder| match folder {
+            Some(folder) => fill(&folder).and_then(|()| folder.sync()),
+            None => volumes.records.create_folder(id, fill),
+        });
+        match adopted {
+            Ok(()) => volumes.changed.notify_one(),
+            Err(error) => tracing::warn!(device = %id, %error, "cannot record the adopted volume"),
+        }
+    }
+}
+
 /// After a reinstall a node has no records. Where exactly one PersistentVolume names a device, it is the truth.
 pub fn restore_records(volumes: &Volumes, orders: &Orders) {
-    let is_alone = |id: &PoolId| orders.survey.expected.get(id).is_some_and(|expected| expected.volumes.len() == 1);
-    for (id, record) in orders.records.iter().filter(|(id, _)| is_alone(id)) {
+    for (id, record, _) in orders.undisputed().filter(|(.., expected)| expected.bound) {
         let restore = || -> io::Result<()> {
             if volumes.records.folder(id)?.is_none() {
                 volumes

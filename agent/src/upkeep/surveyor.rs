@@ -148,6 +148,11 @@ impl Surveyor {
             read.extend(contents.filter(|_| listed).map(|contents| (id, contents)));
             listed
         });
+        for pool in &mut pools {
+            let names = pool.id.iter().map(PoolId::as_str).chain([pool.path.as_str()]);
+            pool.cordoned = names.into_iter().any(|name| declaration.cordoned.contains(name));
+            pool.offered &= !pool.cordoned;
+        }
         log_changes(&before, &pools);
         if knowledge.declaration.is_some() {
             knowledge.memory.pools.retain(|path, _| pools.iter().any(|pool| pool.path == *path));
@@ -164,7 +169,10 @@ impl Surveyor {
         if let Err(error) = devices::mend_links(&self.volumes, &pools) {
             tracing::warn!(%error, "cannot mend the links to devices");
         }
-        orders.into_iter().for_each(|orders| devices::enrol(&self.volumes, orders, &pools));
+        if let Some(orders) = orders {
+            devices::adopt(&self.volumes, orders, &pools);
+            devices::enrol(&self.volumes, orders, &pools);
+        }
         for pool in pools.iter().filter(|pool| pool.problem.is_none()) {
             pool.id.iter().for_each(|id| self.catch_up(id, &pool.path));
         }
@@ -201,7 +209,10 @@ impl Surveyor {
 /// Whether the volumes that were read for `old` still stand for `new`.
 fn is_same(old: &Pool, new: &Pool) -> bool {
     let place = |pool: &Pool| {
-        (pool.disk.as_ref().map(|disk| disk.place.clone()), pool.device.as_ref().map(|device| device.number))
+        (
+            pool.disk.as_ref().map(|disk| disk.place.clone()),
+            pool.device.as_ref().map(|device| (device.number, device.adopt_token.is_some())),
+        )
     };
     (&old.id, &old.path, &old.problem, place(old)) == (&new.id, &new.path, &new.problem, place(new))
 }

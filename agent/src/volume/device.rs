@@ -9,11 +9,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use berth_shared::ids::VolumeId;
+use berth_shared::{crash, ids::VolumeId};
 
 use crate::device::Device;
 
-pub struct Links(PathBuf);
+pub struct Links(pub PathBuf);
 
 impl Links {
     pub fn create(run_dir: &Path) -> io::Result<Self> {
@@ -35,13 +35,13 @@ impl Links {
             return Ok(());
         }
         self.withdraw(id)?;
-        symlink(device.host_path(), self.path(id))
+        symlink(device.host_path(), self.path(id)).map(|()| crash::point("made a link"))
     }
 
     pub fn withdraw(&self, id: &VolumeId) -> io::Result<()> {
         match fs::remove_file(self.path(id)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            other => other,
+            other => other.map(|()| crash::point("removed a link")),
         }
     }
 

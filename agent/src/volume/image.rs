@@ -11,7 +11,7 @@ use std::{
     os::unix::fs::MetadataExt,
 };
 
-use berth_shared::{bytes::Bytes, ids::VolumeId};
+use berth_shared::{bytes::Bytes, crash, ids::VolumeId};
 use linux_raw_sys::general::BTRFS_SUPER_MAGIC;
 use rustix::{
     fs::{AtFlags, FallocateFlags, IFlags, StatxFlags, fallocate, fstatfs, ioctl_getflags, ioctl_setflags, statx},
@@ -58,7 +58,7 @@ pub fn reserve(mut file: &File, size: Bytes) -> io::Result<()> {
             .and_then(|_| io::copy(&mut io::repeat(0).take(more), &mut file).map(drop)),
         other => other.map_err(Into::into),
     };
-    reserved.inspect_err(|_| drop(file.set_len(length)))
+    reserved.inspect_err(|_| drop(file.set_len(length))).map(|()| crash::point("reserved an image's space"))
 }
 
 /// Allocates again what a request to zero a range has given away.
@@ -112,11 +112,13 @@ pub fn attach(dev: &Dev, file: &File, id: &VolumeId, size: Bytes, sector_bytes: 
     let (length, allocated) = file.metadata().map(|file| (file.len(), file.blocks() * 512))?;
     if length < size.0 || allocated > length {
         file.set_len(size.0.max(length)).and_then(|()| file.sync_all())?;
+        crash::point("set an image's length");
     }
     let device = match attached(dev, file, id)? {
         Some(device) => device,
         None => Device::named(dev, &attach_anew(dev, file, id, sector_bytes)?)?,
     };
+    crash::point("attached an image");
     if device.size < size {
         Loop::open(&dev.node(&device.name), false)?.resize()?;
     }
@@ -144,6 +146,7 @@ fn attach_anew(dev: &Dev, file: &File, id: &VolumeId, sector_bytes: u32) -> io::
 /// The caller has removed the volume's link, and has seen that nothing uses the device.
 pub fn detach(dev: &Dev, device: &Device) -> io::Result<()> {
     Loop::open(&dev.node(&device.name), false)?.detach()?;
+    crash::point("detached an image");
     remove_idle(dev)
 }
 

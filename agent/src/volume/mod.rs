@@ -17,7 +17,7 @@ use berth_shared::{
     text,
 };
 use parking_lot::Mutex;
-use record::Record;
+use record::{Claim, Record};
 use slot::Slot;
 use tokio::sync::Notify;
 
@@ -173,20 +173,22 @@ impl Volumes {
             .inspect_err(|_| self.changed.notify_one())
     }
 
-    pub fn commit(&self, key: &VolumeKey, pv_uid: Uid) -> Result<proto::Volume, Error> {
+    /// An `adoption` is the UID that must be recorded for `pv_uid` to replace it, and the volume's new claim.
+    pub fn commit(&self, key: &VolumeKey, pv_uid: Uid, adoption: Option<(Uid, Claim)>) -> Result<proto::Volume, Error> {
         self.with_slot(key, |slot| {
             let Some((folder, mut record)) = slot.read()? else {
                 self.forget(slot)?;
                 return Err(Error::NoVolume);
             };
+            let (previous, claim) = adoption.unzip();
             match record.pv_uid {
                 _ if record.wiping => return Err(Error::Wiping),
-                Some(owner) if owner != pv_uid => return Err(Error::OtherOwner(owner)),
-                Some(_) => folder.sync().step("flush the record")?,
-                None => {
-                    record.pv_uid = Some(pv_uid);
+                Some(ref owner) if *owner == pv_uid => folder.sync().step("flush the record")?,
+                Some(owner) if Some(&owner) != previous.as_ref() => return Err(Error::OtherOwner(owner)),
+                _ => {
+                    (record.pv_uid, record.claim) = (Some(pv_uid), claim.or(record.claim));
                     record.write(&folder).step("write the record")?;
-                    tracing::info!(volume = %slot.id, "committed");
+                    tracing::info!(volume = %slot.id, adopted = previous.is_some(), "committed");
                 }
             }
             slot.publish(&folder, &record).step("make the volume's path")?;

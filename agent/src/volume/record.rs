@@ -141,6 +141,7 @@ impl Record {
             }),
             pv_uid: self.pv_uid.as_ref().map(ToString::to_string).unwrap_or_default(),
             layout: proto::Layout::from(self.layout).into(),
+            block: self.block,
             size_enforced: self.quota.is_some() || self.layout != Layout::Directory,
             quota: self.quota.map(|quota| match quota {
                 Quota::Project(id) => proto::volume::Quota::ProjectId(id),

@@ -5,6 +5,7 @@ pub mod session;
 use std::{collections::HashMap, error::Error, sync::Arc, time::Duration};
 
 use berth_shared::{
+    crash,
     proto::{self, CleanPhase, provisioner_client::ProvisionerClient},
     text,
 };
@@ -15,7 +16,7 @@ use tokio::{
 };
 use tonic::{Response, Status, transport::Channel};
 
-/// The deadline of a call. A wipe has none, but its stream ends with the connection.
+/// The deadline of a call, and of each message of a wipe.
 const DEADLINE: Duration = Duration::from_secs(30);
 /// Calls under way to one agent. Each has a limit of its own, so a slow one holds up no other.
 const MAX_CALLS: usize = 32;
@@ -48,6 +49,9 @@ pub enum Hindrance {
     /// With the last Job's failure, if one failed.
     #[error("the wipe waits for a Job")]
     NeedsJob(String),
+    /// The agent has had no news for a while, which a script may not give.
+    #[error("the wipe goes on")]
+    Silent,
 }
 
 /// One connection to one agent. A call returns only once the world shows its result, or the connection has ended.
@@ -90,17 +94,19 @@ impl Link {
     }
 
     async fn caught_up(&self, revision: u64) {
-        self.revision.clone().wait_for(|seen| *seen >= revision).await.ok();
+        timeout(DEADLINE, self.revision.clone().wait_for(|seen| *seen >= revision)).await.ok();
     }
 
     pub async fn prepare(&self, request: proto::PrepareRequest) -> Result<proto::Volume, AgentError> {
         let answer = self.call(self.client.clone().prepare(request)).await?;
+        crash::point("Prepare");
         self.caught_up(answer.revision).await;
         answer.volume.ok_or_else(|| self.fail(Status::internal("its answer has no volume")))
     }
 
     pub async fn commit(&self, request: proto::CommitRequest) -> Result<(), AgentError> {
         let answer = self.call(self.client.clone().commit(request)).await?;
+        crash::point("Commit");
         self.caught_up(answer.revision).await;
         Ok(())
     }
@@ -112,6 +118,7 @@ impl Link {
         limit: Option<Duration>,
     ) -> Result<proto::ExpandResponse, AgentError> {
         let answer = self.call_within(limit.unwrap_or(DEADLINE), self.client.clone().expand(request)).await?;
+        crash::point("Expand");
         self.caught_up(answer.revision).await;
         Ok(answer)
     }
@@ -119,9 +126,13 @@ impl Link {
     /// Follows a wipe. Returns nothing once the volume is clean, or else what holds the wipe up; the agent goes on.
     pub async fn clean(&self, request: proto::CleanRequest) -> Result<Option<Hindrance>, AgentError> {
         let mut stream = self.call(self.client.clone().clean(request)).await?;
-        while let Some(message) = stream.message().await.map_err(|status| self.fail(status))? {
+        crash::point("Clean begins");
+        loop {
+            let Ok(message) = timeout(DEADLINE, stream.message()).await else { return Ok(Some(Hindrance::Silent)) };
+            let Some(message) = message.map_err(|status| self.fail(status))? else { break };
             match message.phase() {
                 CleanPhase::Done => {
+                    crash::point("Clean ends");
                     self.caught_up(message.revision).await;
                     return Ok(None);
                 }

@@ -13,17 +13,16 @@ use berth_shared::{
     retry::Backoff,
     text, tls,
 };
-use rustls::ClientConfig;
 use tokio::sync::{Semaphore, watch};
-use tonic::Streaming;
+use tonic::{Streaming, transport::Channel};
 
 use super::{Link, MAX_CALLS, describe};
-use crate::{context::Context, workers::Bell};
+use crate::{certificates::secrets::Identities, context::Context, workers::Bell};
 
 const MAX_INVENTORY_BYTES: usize = 64 << 20;
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
-pub async fn run(context: Arc<Context>, tls: watch::Receiver<Arc<ClientConfig>>, mut bell: Bell<String>) {
+pub async fn run(context: Arc<Context>, tls: watch::Receiver<Identities>, mut bell: Bell<String>) {
     let (node, mut backoff) = (bell.key.clone(), Backoff::up_to(MAX_BACKOFF));
     loop {
         let Some(address) = context.cache.read().agent_address(&node) else {
@@ -48,14 +47,26 @@ pub async fn run(context: Arc<Context>, tls: watch::Receiver<Arc<ClientConfig>>,
     }
 }
 
+/// An agent trusts the CA that its kubelet last brought it, which may be a retired one.
+async fn connect(address: SocketAddr, identities: &Identities) -> anyhow::Result<Channel> {
+    let mut first_failure = None;
+    for identity in identities.iter() {
+        match tls::connect(address, identity.clone()).await {
+            Ok(channel) => return Ok(channel),
+            Err(error) => _ = first_failure.get_or_insert(error),
+        }
+    }
+    Err(first_failure.map_or_else(|| anyhow!("there is no CA"), Into::into))
+}
+
 async fn session(
     context: &Context,
     bell: &mut Bell<String>,
     address: IpAddr,
-    tls: Arc<ClientConfig>,
+    identities: Identities,
 ) -> anyhow::Result<Infallible> {
     let node = bell.key.clone();
-    let channel = tls::connect(SocketAddr::new(address, context.options.agent_port), tls).await?;
+    let channel = connect(SocketAddr::new(address, context.options.agent_port), &identities).await?;
     let client = ProvisionerClient::new(channel).max_decoding_message_size(MAX_INVENTORY_BYTES);
     let (seen, revision) = watch::channel(0);
     let link = Arc::new(Link { node: node.clone(), client, calls: Semaphore::new(MAX_CALLS), revision });

@@ -4,6 +4,8 @@ use berth_shared::proto;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{DURATION, duration};
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[schemars(extend("x-kubernetes-validations" = [
@@ -12,6 +14,9 @@ use serde::{Deserialize, Serialize};
     {"rule": "duration(self.stallTimeout) >= duration('1s')", "message": "stallTimeout must be at least 1s"},
 ]))]
 pub struct CleanupSpec {
+    /// How long a released volume can still be taken back, such as 24h. It holds its space meanwhile.
+    #[schemars(length(max = 24), regex(pattern = DURATION))]
+    pub delay: String,
     /// Auto removes a directory's files, and leaves a device reading as zeroes. Script runs a script first. For the
     /// layout Device only: Shred overwrites with random bytes and then zeroes; Discard and Signatures are quick, and
     /// can leave data for the next tenant to read. A change applies to existing volumes too.
@@ -25,7 +30,7 @@ pub struct CleanupSpec {
     #[schemars(length(min = 1, max = 63))]
     pub script: Option<String>,
     /// A wipe that shows no progress for so long has failed. In whole hours, minutes and seconds, such as 1h30m.
-    #[schemars(length(max = 24), regex(pattern = r"^([0-9]{1,6}[hms]){1,3}$"))]
+    #[schemars(length(max = 24), regex(pattern = DURATION))]
     pub stall_timeout: String,
 }
 
@@ -40,11 +45,15 @@ pub enum CleanupMethod {
 
 impl Default for CleanupSpec {
     fn default() -> Self {
-        Self { method: CleanupMethod::Auto, passes: None, script: None, stall_timeout: "1h".into() }
+        Self { delay: "0s".into(), method: CleanupMethod::Auto, passes: None, script: None, stall_timeout: "1h".into() }
     }
 }
 
 impl CleanupSpec {
+    pub(crate) fn delay(&self) -> std::time::Duration {
+        duration(&self.delay)
+    }
+
     pub(crate) fn to_proto(&self, by_job: bool) -> proto::Cleanup {
         let method = match self.method {
             CleanupMethod::Auto => proto::CleanupMethod::Auto,
@@ -57,7 +66,7 @@ impl CleanupSpec {
             method: method.into(),
             passes: self.passes.unwrap_or_default().min(100),
             script: self.script.clone().unwrap_or_default(),
-            stall_timeout_seconds: humantime::parse_duration(&self.stall_timeout).unwrap_or_default().as_secs(),
+            stall_timeout_seconds: duration(&self.stall_timeout).as_secs(),
             by_job,
         }
     }

@@ -21,6 +21,22 @@ pub const SIZE_ENFORCED: &str = "storage.berth.dev/size-enforced";
 pub const CLEANUP: &str = "storage.berth.dev/cleanup";
 /// On a Node: the tokens, separated by commas, of used devices to wipe and offer.
 pub const ENROL: &str = "storage.berth.dev/enrol";
+/// On a Node: the IDs or paths, separated by commas, of the pools and devices that take no new volumes.
+pub const CORDON: &str = "storage.berth.dev/cordon";
+/// On a Node: nothing of it is given up as lost. It outlives the Node; `false` ends it.
+pub const HOLD: &str = "storage.berth.dev/hold";
+/// On a Node, before a volume's ID: `NAMESPACE/CLAIM@TOKEN` binds that volume to that claim.
+pub const ADOPT_PREFIX: &str = "adopt.storage.berth.dev/";
+/// On a Node, before an orphan's ID: its token wipes it.
+pub const PURGE_PREFIX: &str = "purge.storage.berth.dev/";
+/// On a PersistentVolume that an adoption made: the token that it used.
+pub const ADOPTED_FROM: &str = "storage.berth.dev/adopted-from";
+/// On a PersistentVolume: its own UID gives it up. Its claim, their pods and itself are deleted, and nothing is wiped.
+pub const ABANDONED: &str = "storage.berth.dev/abandoned";
+/// On the CA's Secret: replace the CA now.
+pub const ROTATE: &str = "storage.berth.dev/rotate";
+/// The label of what the controller makes in its own namespace.
+pub const PART_OF: (&str, &str) = ("app.kubernetes.io/part-of", "berth");
 /// On a Deployment or StatefulSet: `true` lets Berth scale it down to grow a filesystem.
 pub const OFFLINE_EXPANSION: &str = "storage.berth.dev/offline-expansion";
 /// On one that Berth has scaled down: as a label `true`, and as an annotation the count to restore, in JSON.
@@ -41,6 +57,22 @@ pub const GROUP_ID: &str = "storage.berth.dev/group-id";
 /// On a claim: `Required` keeps it apart from its group, whatever its LocalStorage says.
 pub const ANTI_AFFINITY: &str = "storage.berth.dev/anti-affinity";
 
+/// The ConfigMap in Berth's namespace that outlives Nodes, and how its keys begin.
+pub mod ledger {
+    pub const NAME: &str = "berth-nodes";
+    /// Before a node under a maintenance hold.
+    pub const HOLD: &str = "hold.";
+    /// Before a node whose claims Berth has deleted. The value is when it last did.
+    pub const LOST: &str = "lost.";
+    /// Likewise before a group.
+    pub const GROUP: &str = "group.";
+
+    /// It is cut to the length that a key may have.
+    pub fn key(kind: &str, name: &str) -> String {
+        kind.chars().chain(name.chars()).take(253).collect()
+    }
+}
+
 /// Names that ArangoDB's operator puts on claims.
 pub mod arango {
     pub const GROUP_LABELS: [&str; 2] = ["arango_deployment", "role"];
@@ -55,5 +87,6 @@ pub mod k8s {
     pub const BETA_STORAGE_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
     pub const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
     pub const CSI_DRIVER: &str = "csi.storage.k8s.io/drivername";
+    pub const PV_PROTECTION: &str = "kubernetes.io/pv-protection";
     pub const HOSTNAME: &str = "kubernetes.io/hostname";
 }

@@ -7,7 +7,7 @@ use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{AntiAffinitySpec, CapacitySpec, CleanupSpec, LocalStorageStatus, Toleration};
+use super::{AntiAffinitySpec, CapacitySpec, CleanupSpec, LocalStorageStatus, LostNodesSpec, Toleration};
 
 /// The storage to offer, and how volumes are made from it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -96,6 +96,9 @@ pub struct LocalStorageSpec {
     /// How a released volume is wiped.
     #[serde(default)]
     pub cleanup: CleanupSpec,
+    /// What becomes of the volumes of a node or disk that is gone.
+    #[serde(default)]
+    pub lost_nodes: LostNodesSpec,
 }
 
 fn paths(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
@@ -229,6 +232,17 @@ impl From<Layout> for proto::Layout {
             Layout::Image => Self::Image,
             Layout::Dedicated => Self::Dedicated,
             Layout::Device => Self::Device,
+        }
+    }
+}
+
+impl From<proto::Layout> for Layout {
+    fn from(layout: proto::Layout) -> Self {
+        match layout {
+            proto::Layout::Directory | proto::Layout::Unspecified => Self::Directory,
+            proto::Layout::Image => Self::Image,
+            proto::Layout::Dedicated => Self::Dedicated,
+            proto::Layout::Device => Self::Device,
         }
     }
 }

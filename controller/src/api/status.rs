@@ -26,6 +26,8 @@ pub struct LocalStorageStatus {
     pub volumes: i64,
     /// The number of volumes that hold data and have no PersistentVolume. Berth never deletes them.
     pub orphans: i64,
+    /// The number of PersistentVolumes whose node or disk is gone.
+    pub lost_volumes: i64,
     /// Whether a writer is stopped at its volume's size, in every pool that takes volumes.
     pub sizes_enforced: bool,
     /// The first ten problems, each with its remedy.

@@ -7,7 +7,7 @@ use rcgen::{
 };
 use time::{Duration, OffsetDateTime};
 
-const CA_LIFE: Duration = Duration::days(3650);
+pub(super) const CA_LIFE: Duration = Duration::days(3650);
 pub(super) const LEAF_LIFE: Duration = Duration::days(365);
 /// A node whose clock is behind by less still accepts a new certificate.
 const CLOCK_SKEW: Duration = Duration::days(1);

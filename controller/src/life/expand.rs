@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use berth_shared::{bytes::Bytes, proto};
 use k8s_openapi::{
-    api::core::v1::{PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimCondition},
+    api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimCondition},
     apimachinery::pkg::apis::meta::v1::Time,
     jiff::Timestamp,
 };
@@ -14,7 +14,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tonic::Code;
 
-use super::{Error, Outcome, Task, offline::Offline, reclaim::landed};
+use super::{Error, Outcome, Task, offline::Offline};
 use crate::{
     api::{Layout, names},
     events::{Notice, Reason},
@@ -82,12 +82,9 @@ impl Task {
                 Err(error) => return Err(error.into()),
             };
         let capacity = Bytes(volume.size_bytes).max(pv.size).to_quantity();
-        let patch = Patch::Merge(
-            json!({"metadata": {"resourceVersion": pv.resource_version}, "spec": {"capacity": {"storage": capacity}}}),
-        );
-        let (kubernetes, params) = (&self.context.kubernetes, PatchParams::default());
-        let raised = kubernetes.send(kubernetes.all::<PersistentVolume>().patch(pv.id.as_str(), &params, &patch)).await;
-        landed("raise the PersistentVolume's capacity", raised).map(|_| Outcome::Written)
+        let change =
+            json!({"metadata": {"resourceVersion": pv.resource_version}, "spec": {"capacity": {"storage": capacity}}});
+        self.write("raise the PersistentVolume's capacity", self.patch_pv(change)).await.map(|_| Outcome::Written)
     }
 
     /// The PersistentVolume has more than the claim's status says.
@@ -155,9 +152,6 @@ impl Task {
         let (kubernetes, params) = (&self.context.kubernetes, PatchParams::default());
         let patch = Patch::Merge(json!({"metadata": {"resourceVersion": claim.resource_version}, "status": status}));
         let claims = kubernetes.within::<PersistentVolumeClaim>(&claim.reference.namespace);
-        landed(
-            "update the claim's status",
-            kubernetes.send(claims.patch_status(&claim.reference.name, &params, &patch)).await,
-        )
+        self.write("update the claim's status", claims.patch_status(&claim.reference.name, &params, &patch)).await
     }
 }

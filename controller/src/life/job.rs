@@ -76,25 +76,17 @@ impl Task {
             Some(WipeJob::Unfinished) => {
                 tell(Reason::VolumeDelete, "is to wipe the device: if this lasts, check its pod".into())
             }
-            None => match kubernetes
-                .send(
-                    kubernetes.within(&options.namespace).create(&PostParams::default(), &manifest(template, pv, site)),
-                )
-                .await
-            {
-                Err(error) if !error.has_code(409) => Err(Error::Api("create the wipe's Job", error)),
-                _ => Ok(Outcome::Idle(Some(ASK_EVERY))),
-            },
+            None => {
+                let (jobs, job) = (kubernetes.within(&options.namespace), manifest(template, pv, site));
+                self.write("create the wipe's Job", jobs.create(&PostParams::default(), &job)).await?;
+                Ok(Outcome::Idle(Some(ASK_EVERY)))
+            }
         }
     }
 
     /// Removes the volume's Job, if it has one, and its pod after it.
     pub(super) async fn remove_job(&self) -> Result<(), Error> {
-        let kubernetes = &self.context.kubernetes;
-        let jobs = kubernetes.within::<Job>(&self.context.options.namespace);
-        match kubernetes.send(jobs.delete(&name(&self.id), &DeleteParams::background())).await {
-            Err(error) if !error.has_code(404) => Err(Error::Api("delete the wipe's Job", error)),
-            _ => Ok(()),
-        }
+        let jobs = self.context.kubernetes.within::<Job>(&self.context.options.namespace);
+        self.write("delete the wipe's Job", jobs.delete(&name(&self.id), &DeleteParams::background())).await.map(drop)
     }
 }

@@ -1,63 +1,92 @@
-//! The PersistentVolume of a new volume.
+//! The PersistentVolume of a volume.
 
 use berth_shared::{bytes::Bytes, proto};
 use k8s_openapi::{
     api::core::v1::{
-        LocalVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PersistentVolume,
+        LocalVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, ObjectReference, PersistentVolume,
         PersistentVolumeSpec, VolumeNodeAffinity,
     },
     apimachinery::pkg::api::resource::Quantity,
 };
 use kube::{ResourceExt, api::ObjectMeta};
 
-use super::provision::Target;
-use crate::api::{
-    Layout,
-    names::{self, k8s},
+use crate::{
+    api::{
+        Layout, LocalStorage,
+        names::{self, k8s},
+    },
+    model::{Class, Site},
+    placement::Order,
 };
 
-/// It has no owner reference, so that no deletion elsewhere can collect it.
-pub fn persistent_volume(target: &Target, volume: &proto::Volume) -> PersistentVolume {
-    let (order, volumes) = (&target.order, &target.order.storage.spec.volumes);
-    let formatted = matches!(volumes.layout, Layout::Device | Layout::Image) && !order.request.block;
-    let fs_type = formatted.then(|| volumes.fs_type.clone().unwrap_or_else(|| "ext4".into()));
-    let annotations = [
-        (k8s::PROVISIONED_BY, names::PROVISIONER.to_owned()),
-        (names::STORAGE, order.storage.name_any()),
-        (names::NODE, target.site.node.clone()),
-        (names::POOL_ID, target.site.pool.to_string()),
-        (names::POOL_PATH, target.pool_path.clone()),
-        (names::LAYOUT, format!("{:?}", volumes.layout)),
-        (names::SIZE_ENFORCED, volume.size_enforced.to_string()),
-        (names::CLEANUP, serde_json::json!(order.storage.spec.cleanup).to_string()),
-    ];
-    let keep = order.claim.keep.then(|| (names::KEPT_BY_CLAIM, order.claim.reference.uid.to_string()));
-    let on_node = NodeSelectorRequirement {
-        key: k8s::HOSTNAME.into(),
-        operator: "In".into(),
-        values: Some(vec![target.hostname.clone()]),
-    };
-    let terms = vec![NodeSelectorTerm { match_expressions: Some(vec![on_node]), match_fields: None }];
-    PersistentVolume {
-        metadata: ObjectMeta {
-            name: Some(volume.id.clone()),
-            annotations: Some(annotations.into_iter().chain(keep).map(|(key, value)| (key.into(), value)).collect()),
-            labels: order.group.as_ref().map(|group| [(names::GROUP_ID.into(), group.to_string())].into()),
-            finalizers: Some(vec![names::FINALIZER.into()]),
-            ..Default::default()
-        },
-        spec: Some(PersistentVolumeSpec {
-            capacity: Some([("storage".into(), Quantity(Bytes(volume.size_bytes).to_quantity()))].into()),
-            access_modes: Some(order.request.access_modes.clone()),
-            volume_mode: Some(if order.request.block { "Block" } else { "Filesystem" }.into()),
-            storage_class_name: Some(order.claim.class.clone()),
-            persistent_volume_reclaim_policy: Some(order.class.reclaim_policy.clone()),
-            mount_options: Some(order.class.mount_options.clone()),
-            claim_ref: Some(order.claim.reference.to_reference()),
-            local: Some(LocalVolumeSource { path: volume.path.clone(), fs_type }),
-            node_affinity: Some(VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms: terms }) }),
-            ..Default::default()
-        }),
-        status: None,
+pub struct Manifest<'a> {
+    pub storage: &'a LocalStorage,
+    pub class: &'a Class,
+    pub site: &'a Site,
+    pub pool_path: &'a str,
+    pub hostname: &'a str,
+    pub volume: &'a proto::Volume,
+    pub access_modes: Vec<String>,
+    pub claim: ObjectReference,
+}
+
+impl Manifest<'_> {
+    pub fn provisioning(self, order: &Order) -> PersistentVolume {
+        let mut pv = self.build(&order.class.reclaim_policy);
+        let keep = order.claim.keep.then(|| (names::KEPT_BY_CLAIM.into(), order.claim.reference.uid.to_string()));
+        pv.annotations_mut().extend(keep);
+        pv.metadata.labels = order.group.as_ref().map(|group| [(names::GROUP_ID.into(), group.to_string())].into());
+        pv
+    }
+
+    pub fn adopting(self, token: &str) -> PersistentVolume {
+        let mut pv = self.build("Retain");
+        pv.annotations_mut().insert(names::ADOPTED_FROM.into(), token.into());
+        pv
+    }
+
+    /// It has no owner reference, so that no deletion elsewhere can collect it.
+    fn build(self, reclaim_policy: &str) -> PersistentVolume {
+        let Self { storage, class, site, pool_path, hostname, volume, access_modes, claim } = self;
+        let layout = Layout::from(volume.layout());
+        let formatted = matches!(layout, Layout::Device | Layout::Image) && !volume.block;
+        let fs_type = formatted.then(|| storage.spec.volumes.fs_type.clone().unwrap_or_else(|| "ext4".into()));
+        let annotations = [
+            (k8s::PROVISIONED_BY, names::PROVISIONER.to_owned()),
+            (names::STORAGE, storage.name_any()),
+            (names::NODE, site.node.clone()),
+            (names::POOL_ID, site.pool.to_string()),
+            (names::POOL_PATH, pool_path.into()),
+            (names::LAYOUT, format!("{layout:?}")),
+            (names::SIZE_ENFORCED, volume.size_enforced.to_string()),
+            (names::CLEANUP, serde_json::json!(storage.spec.cleanup).to_string()),
+        ];
+        let on_node = NodeSelectorRequirement {
+            key: k8s::HOSTNAME.into(),
+            operator: "In".into(),
+            values: Some(vec![hostname.into()]),
+        };
+        let terms = vec![NodeSelectorTerm { match_expressions: Some(vec![on_node]), match_fields: None }];
+        PersistentVolume {
+            metadata: ObjectMeta {
+                name: Some(volume.id.clone()),
+                annotations: Some(annotations.map(|(key, value)| (key.into(), value)).into()),
+                finalizers: Some(vec![names::FINALIZER.into()]),
+                ..Default::default()
+            },
+            spec: Some(PersistentVolumeSpec {
+                capacity: Some([("storage".into(), Quantity(Bytes(volume.size_bytes).to_quantity()))].into()),
+                access_modes: Some(access_modes),
+                volume_mode: Some(if volume.block { "Block" } else { "Filesystem" }.into()),
+                storage_class_name: Some(storage.class_name()),
+                persistent_volume_reclaim_policy: Some(reclaim_policy.into()),
+                mount_options: Some(class.mount_options.clone()),
+                claim_ref: Some(claim),
+                local: Some(LocalVolumeSource { path: volume.path.clone(), fs_type }),
+                node_affinity: Some(VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms: terms }) }),
+                ..Default::default()
+            }),
+            status: None,
+        }
     }
 }

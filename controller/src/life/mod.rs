@@ -1,13 +1,19 @@
 //! A volume's life. One task for each volume gathers, decides and applies until nothing is left to do.
 
+mod abandon;
+mod adopt;
 mod attempts;
+mod clock;
 mod decide;
 mod expand;
 mod job;
 mod manifest;
+#[cfg(test)]
+mod model;
 mod offline;
 mod provision;
 mod reclaim;
+mod requests;
 mod save;
 mod voice;
 
@@ -18,8 +24,14 @@ use std::{
 };
 
 pub use attempts::AllAttempts;
-use berth_shared::{ids::VolumeId, proto, retry::Backoff, text};
-use decide::{Action, decide};
+use berth_shared::{
+    ids::{Uid, VolumeId},
+    retry::Backoff,
+    text,
+};
+use clock::{Clock, Now};
+use decide::{Action, Adoption, decide};
+use k8s_openapi::jiff::Timestamp;
 use voice::Voice;
 
 use crate::{
@@ -27,7 +39,7 @@ use crate::{
     context::Context,
     events::{Notice, Reason},
     kubernetes::ApiError,
-    model::{Pv, Site},
+    model::{Node, Pv, Site},
     workers::Bell,
 };
 
@@ -65,10 +77,12 @@ struct Task {
     context: Arc<Context>,
     id: VolumeId,
     voice: Voice,
+    clock: Clock,
     all_attempts: Arc<AllAttempts>,
     /// Held so that they last for as long as one of the pod's claims waits.
     attempts: Option<attempts::SharedAttempts>,
     saves: save::Saves,
+    just_saved: Option<Uid>,
     announced: bool,
     /// Whether this task has wiped the volume and dropped its finalizer.
     reclaimed: bool,
@@ -79,9 +93,11 @@ pub async fn run(context: Arc<Context>, all_attempts: Arc<AllAttempts>, mut bell
         context,
         id: bell.key.clone(),
         voice: Voice::default(),
+        clock: Clock::default(),
         all_attempts,
         attempts: None,
         saves: Default::default(),
+        just_saved: None,
         announced: false,
         reclaimed: false,
     };
@@ -89,7 +105,7 @@ pub async fn run(context: Arc<Context>, all_attempts: Arc<AllAttempts>, mut bell
     // The kind of action that failed, and when it may be tried again.
     let mut pause: Option<(Discriminant<Action>, Instant)> = None;
     loop {
-        let action = decide(&task.context.cache.read(), &task.id);
+        let action = task.decide();
         let kind = discriminant(&action);
         if action == Action::Nothing {
             if bell.finish() {
@@ -122,13 +138,23 @@ pub async fn run(context: Arc<Context>, all_attempts: Arc<AllAttempts>, mut bell
 }
 
 impl Task {
+    fn now(&mut self) -> Now {
+        self.clock.read(&self.context.cache.read(), &self.id, Instant::now(), Timestamp::now())
+    }
+
+    fn decide(&mut self) -> Action {
+        let world = self.context.cache.read();
+        decide(&world, &self.id, self.clock.read(&world, &self.id, Instant::now(), Timestamp::now()))
+    }
+
     async fn apply(&mut self, action: &Action) -> Result<Outcome, Error> {
         let started = Instant::now();
         let (operation, result) = match action {
             Action::Nothing => return Ok(Outcome::Done),
             Action::Wait(notice) => return Ok(Outcome::Blocked(notice.clone(), None)),
+            Action::Delay(notice, left) => return Ok(Outcome::Blocked(notice.clone(), Some(RECHECK.min(*left)))),
             Action::Provision(claim) => ("provision", self.provision(claim).await),
-            Action::Commit(pv, site) => ("commit", self.commit(pv, site).await.map(|()| Outcome::Done)),
+            Action::Commit(pv, site) => ("commit", self.commit(pv, site).await),
             Action::RecordKeep(pv, claim) => ("keep", self.record_keep(pv, claim.as_ref()).await),
             Action::RollBack(site, claim) => ("rollback", self.roll_back(site, claim).await),
             Action::Reclaim(pv, site) => ("reclaim", self.reclaim(pv, site).await),
@@ -136,28 +162,38 @@ impl Task {
             Action::Grow(growth) => ("expand", self.grow(growth).await),
             Action::FinishGrowth(growth, paused) => ("expand", self.finish_growth(growth, paused.as_ref()).await),
             Action::Resume(workload) => ("resume", self.resume(workload).await),
+            Action::Abandon(pv) => ("abandon", self.abandon(pv).await),
+            Action::Retire(pv) => ("abandon", self.retire(pv).await),
+            Action::Retain(pv) => ("retain", self.retain(pv).await),
+            Action::Adopt(step) => ("adopt", self.adopt(step).await),
+            Action::Purge(site, owner) => ("purge", self.purge(site, owner).await),
         };
+        if operation == "abandon" && result.is_err() {
+            self.context.metrics.lost_failures.inc();
+        }
         if !matches!(result, Ok(Outcome::Blocked(..) | Outcome::Idle(_))) {
             self.context.metrics.operation(operation, matches!(result, Ok(Outcome::Done | Outcome::Written)), started);
         }
         result
     }
 
-    async fn commit(&self, pv: &Pv, Site { node, pool }: &Site) -> Result<(), Error> {
-        let request = proto::CommitRequest {
-            node: node.clone(),
-            pool_id: pool.to_string(),
-            volume_id: self.id.to_string(),
-            pv_uid: pv.uid.to_string(),
-        };
-        Ok(self.context.links.get(node)?.commit(request).await?)
+    /// A volume that is committed to a PersistentVolume which is gone would be an orphan for ever. One that this task
+    /// has just saved is there.
+    async fn commit(&mut self, pv: &Pv, site: &Site) -> Result<Outcome, Error> {
+        if self.just_saved.take().is_none_or(|saved| saved != pv.uid)
+            && self.live_pv().await?.is_none_or(|live| live.uid != pv.uid)
+        {
+            return Ok(Outcome::Written);
+        }
+        self.context.links.get(&site.node)?.commit(pv.commit_request(site)).await?;
+        Ok(Outcome::Done)
     }
 
     /// Waits until the world no longer calls for `action`, so that a stale view does not repeat it.
-    async fn await_news(&self, bell: &mut Bell<VolumeId>, action: &Action) {
+    async fn await_news(&mut self, bell: &mut Bell<VolumeId>, action: &Action) {
         let deadline = Instant::now() + WATCH_LAG;
         loop {
-            let next = decide(&self.context.cache.read(), &self.id);
+            let next = self.decide();
             let same = match (&next, action) {
                 (Action::Reclaim(next, _), Action::Reclaim(pv, _)) if self.reclaimed => next.uid == pv.uid,
                 _ => next == *action,
@@ -179,13 +215,19 @@ fn failure(action: &Action, error: &Error) -> Notice {
     let (about, reason) = match action {
         Action::Provision(claim) => (claim.reference.to_reference(), Reason::ProvisioningFailed),
         Action::RollBack(_, claim) => (claim.to_reference(), Reason::ProvisioningCleanupFailed),
-        Action::Commit(pv, _) | Action::RecordKeep(pv, _) => (pv.to_reference(), Reason::VolumeConditionAbnormal),
+        Action::Commit(pv, _) | Action::RecordKeep(pv, _) | Action::Retain(pv) => {
+            (pv.to_reference(), Reason::VolumeConditionAbnormal)
+        }
         Action::Reclaim(pv, _) | Action::LetGo(pv) => (pv.to_reference(), Reason::VolumeFailedDelete),
         Action::Grow(growth) | Action::FinishGrowth(growth, _) => {
             (growth.claim.reference.to_reference(), Reason::VolumeResizeFailed)
         }
         Action::Resume(workload) => (workload.to_reference(), Reason::VolumeResizeFailed),
-        Action::Nothing | Action::Wait(_) => (Default::default(), Reason::VolumeConditionAbnormal),
+        Action::Abandon(pv) | Action::Retire(pv) => (pv.to_reference(), Reason::VolumeFailedAbandon),
+        Action::Adopt(Adoption::Drop(pv, _) | Adoption::Swap(pv, ..)) => (pv.to_reference(), Reason::VolumeFailedAdopt),
+        Action::Adopt(Adoption::Create(site, _)) => (Node::reference(&site.node), Reason::VolumeFailedAdopt),
+        Action::Purge(site, _) => (Node::reference(&site.node), Reason::VolumeFailedDelete),
+        Action::Nothing | Action::Wait(_) | Action::Delay(..) => (Default::default(), Reason::VolumeConditionAbnormal),
     };
     Notice { about, reason, message: format!("{} (Berth will try again)", text::chain(error)) }
 }

@@ -16,17 +16,17 @@ use k8s_openapi::{
 };
 use kube::{
     ResourceExt,
-    api::{ListParams, Patch, PatchParams},
+    api::{Patch, PatchParams},
 };
 use serde_json::json;
 use tonic::Code;
 
-use super::{Error, Outcome, Task, expand::Growth, reclaim::landed};
+use super::{Error, Outcome, Task, expand::Growth};
 use crate::{
     api::names,
     events::{Notice, Reason},
     kubernetes::ApiError,
-    model::{ClaimRef, Pause, Workload, WorkloadKind, claims_of},
+    model::{self, Pause, Workload, WorkloadKind},
 };
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ pub enum Offline {
 }
 
 fn age(time: &Time) -> Duration {
-    Timestamp::now().duration_since(time.0).try_into().unwrap_or_default()
+    model::age(time.0, Timestamp::now())
 }
 
 fn controller(owners: &[OwnerReference]) -> Option<&OwnerReference> {
@@ -88,7 +88,7 @@ impl Task {
                 false => wait(format!("the filesystem is still in use by {user}")),
             };
         }
-        let pods = self.users(&growth.claim.reference).await?;
+        let pods = self.live_pods(&growth.claim.reference, "status.phase!=Succeeded,status.phase!=Failed").await?;
         let (workload, pod) = match pods.as_slice() {
             // Its pod has just gone, perhaps for another volume's sake, and the kubelet is about to unmount it.
             [] if growth
@@ -157,26 +157,20 @@ impl Task {
         let (patch, params) =
             (Patch::Merge(json!({"metadata": metadata, "spec": {"replicas": replicas}})), PatchParams::default());
         let (kubernetes, Workload { namespace, name, .. }) = (&self.context.kubernetes, workload);
-        let scaled = match workload.kind {
-            WorkloadKind::Deployment => {
-                kubernetes.send(kubernetes.within::<Deployment>(namespace).patch(name, &params, &patch)).await.map(drop)
+        let scale = async {
+            match workload.kind {
+                WorkloadKind::Deployment => {
+                    kubernetes.within::<Deployment>(namespace).patch(name, &params, &patch).await.map(drop)
+                }
+                WorkloadKind::StatefulSet => {
+                    kubernetes.within::<StatefulSet>(namespace).patch(name, &params, &patch).await.map(drop)
+                }
             }
-            WorkloadKind::StatefulSet => kubernetes
-                .send(kubernetes.within::<StatefulSet>(namespace).patch(name, &params, &patch))
-                .await
-                .map(drop),
         };
-        landed("scale the workload", scaled)
-    }
-
-    /// The pods that use a claim and have not ended.
-    async fn users(&self, claim: &ClaimRef) -> Result<Vec<Pod>, Error> {
-        let (kubernetes, params) =
-            (&self.context.kubernetes, ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed"));
-        let pods = kubernetes.send(kubernetes.within::<Pod>(&claim.namespace).list(&params)).await;
-        let uses =
-            |pod: &Pod| pod.spec.as_ref().is_some_and(|spec| claims_of(&pod.name_any(), spec).contains(&claim.name));
-        Ok(pods.map_err(|error| Error::Api("list the pods", error))?.into_iter().filter(uses).collect())
+        match pause {
+            Some(_) => self.write("scale the workload down", scale).await,
+            None => self.write("scale the workload up", scale).await,
+        }
     }
 
     async fn workload_of(&self, pod: &Pod) -> Result<Option<Workload>, ApiError> {

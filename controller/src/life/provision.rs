@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use berth_shared::{proto, text};
+use berth_shared::{crash, proto, text};
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{
     ResourceExt,
     api::{Patch, PatchParams},
@@ -12,7 +12,7 @@ use kube::{
 use serde_json::json;
 use tonic::Code;
 
-use super::{Error, Outcome, Task, attempts::Attempts, manifest};
+use super::{Error, Outcome, Task, attempts::Attempts, manifest::Manifest};
 use crate::{
     agents::AgentError,
     api::names::k8s,
@@ -38,7 +38,7 @@ pub struct Target {
 }
 
 impl Target {
-    fn reserve(world: &mut World, order: Order, site: Site) -> Self {
+    pub fn reserve(world: &mut World, order: Order, site: Site) -> Self {
         let id = order.claim.volume_id();
         let hostname = world.nodes.get(&site.node).and_then(|node| node.hostname()).cloned().unwrap_or_default();
         let pool_path = world.reach(&site).map(|pool| pool.path.clone()).unwrap_or_default();
@@ -47,7 +47,14 @@ impl Target {
         Self { order, site, pool_path, hostname, is_new }
     }
 
-    fn request(&self) -> proto::PrepareRequest {
+    pub fn manifest(&self, volume: &proto::Volume) -> PersistentVolume {
+        let Self { order, site, pool_path, hostname, .. } = self;
+        let (storage, class, claim) = (&*order.storage, &order.class, order.claim.reference.to_reference());
+        let access_modes = order.request.access_modes.clone();
+        Manifest { storage, class, site, pool_path, hostname, volume, access_modes, claim }.provisioning(order)
+    }
+
+    pub fn request(&self) -> proto::PrepareRequest {
         let Order { claim, request, storage, .. } = &self.order;
         let volumes = &storage.spec.volumes;
         let mode = volumes.permissions.as_ref().and_then(|octal| u32::from_str_radix(octal, 8).ok());
@@ -155,7 +162,7 @@ impl Task {
             return Err(Error::Other("the claim is not among those that were placed".into()));
         };
         let Target { order, site, pool_path, .. } = target;
-        let saved = self.save(&manifest::persistent_volume(target, &volume), site).await;
+        let saved = self.save(&target.manifest(&volume), site).await;
         // This comes after the save, which it would otherwise compete with.
         if !std::mem::replace(&mut self.announced, true) {
             let message =
@@ -163,6 +170,7 @@ impl Task {
             context.events.tell(order.claim.reference.to_reference(), Reason::Provisioning, message);
         }
         let pv = saved?;
+        self.just_saved = Some(pv.uid.clone());
         if pv.site() == Some(site) {
             let mut message = format!("made volume {} on node {}, in {pool_path}", self.id, site.node);
             if let Some(selected) = order.claim.selected_node.as_ref().filter(|selected| **selected != site.node) {
@@ -198,6 +206,7 @@ impl Task {
             );
             let patched = kubernetes.send(api.patch(&claim.name, &PatchParams::default(), &patch)).await;
             patched.map_err(|error| Error::Api("change the claim's selected node", error))?;
+            crash::point("change the claim's selected node");
             attempts.claim_changed(claim.uid, version);
         }
         Ok(())

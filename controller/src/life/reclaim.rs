@@ -4,29 +4,17 @@ use berth_shared::{
     ids::{Uid, VolumeId},
     proto::{self, VolumeState, clean_request::Condition},
 };
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Error, Outcome, Task};
 use crate::{
     agents::Hindrance,
     api::{Layout, names},
     events::{Notice, Reason},
-    kubernetes::ApiError,
-    model::{Claim, ClaimRef, Phase, Pv, Site, Stored},
+    model::{ClaimRef, Phase, Pv, Site, Stored},
 };
 
-/// Whether a write took effect. One that met a changed object did not, and the watch is about to show why.
-pub fn landed<T>(step: &'static str, result: Result<T, ApiError>) -> Result<bool, Error> {
-    match result {
-        Ok(_) => Ok(true),
-        Err(error) if error.is_stale() => Ok(false),
-        Err(error) => Err(Error::Api(step, error)),
-    }
-}
-
-fn clean_request(id: &VolumeId, Site { node, pool }: &Site, condition: Condition) -> proto::CleanRequest {
+pub fn clean_request(id: &VolumeId, Site { node, pool }: &Site, condition: Condition) -> proto::CleanRequest {
     proto::CleanRequest {
         node: node.clone(),
         pool_id: pool.to_string(),
@@ -49,6 +37,7 @@ impl Task {
             proto::CleanRequest { cleanup, ..clean_request(&self.id, site, Condition::PvUid(pv.uid.to_string())) };
         match self.context.links.get(&site.node)?.clean(request).await? {
             Some(Hindrance::NeedsJob(failure)) => return self.see_to_job(pv, site, &failure).await,
+            Some(Hindrance::Silent) => return Ok(Outcome::Idle(Some(std::time::Duration::ZERO))),
             Some(hindrance) => {
                 let notice = Notice {
                     about: pv.to_reference(),
@@ -61,7 +50,8 @@ impl Task {
             None => {}
         }
         // After a crash here, the next Clean finds the volume absent from its verified pool.
-        self.patch_metadata(json!({"uid": pv.uid, "$deleteFromPrimitiveList/finalizers": [names::FINALIZER]})).await?;
+        let change = json!({"metadata": {"uid": pv.uid, "$deleteFromPrimitiveList/finalizers": [names::FINALIZER]}});
+        self.write("drop the finalizer after the wipe", self.patch_pv(change)).await?;
         self.context.events.tell(
             pv.to_reference(),
             Reason::VolumeDelete,
@@ -75,22 +65,16 @@ impl Task {
     async fn pass_point_of_no_return(&self, pv: &Pv) -> Result<bool, Error> {
         // Kubernetes sets Released only after a live read. But after a failure, or when an admin has pointed the
         // volume at another claim, the phase says nothing about the claim that is named now.
-        if let Some(claim) = pv.claim.as_ref().filter(|c| pv.phase != Phase::Released || c.uid != self.id.claim_uid())
-            && self.is_claimed(claim).await?
-        {
-            return Ok(false);
-        }
-        // These are checked for an object that is already being deleted, too.
-        let same = Preconditions { uid: Some(pv.uid.to_string()), resource_version: Some(pv.resource_version.clone()) };
-        let (kubernetes, params) = (&self.context.kubernetes, DeleteParams::default().preconditions(same));
-        let deleted = kubernetes.send(kubernetes.all::<PersistentVolume>().delete(self.id.as_str(), &params)).await;
-        landed("delete the PersistentVolume", deleted)
+        let doubted = pv.claim.as_ref().filter(|claim| pv.phase != Phase::Released || claim.uid != self.id.claim_uid());
+        Ok(self.live_claim(doubted).await?.is_none()
+            && self.write("delete the PersistentVolume", self.delete_pv(pv)).await?)
     }
 
     pub(super) async fn let_go(&self, pv: &Pv) -> Result<Outcome, Error> {
         let change =
             json!({"resourceVersion": pv.resource_version, "$deleteFromPrimitiveList/finalizers": [names::FINALIZER]});
-        if self.patch_metadata(change).await?
+        if self.write("drop the finalizer", self.patch_pv(json!({"metadata": change}))).await?
+            && !pv.abandoned
             && let Some((site, path)) = &pv.site
         {
             let message = format!("the data stays on node {}, in {path}/volumes/{}", site.node, self.id);
@@ -101,7 +85,7 @@ impl Task {
 
     pub(super) async fn record_keep(&self, pv: &Pv, claim: Option<&Uid>) -> Result<Outcome, Error> {
         let change = json!({"resourceVersion": pv.resource_version, "annotations": {names::KEPT_BY_CLAIM: claim}});
-        if self.patch_metadata(change).await?
+        if self.write("record the claim's wish to keep", self.patch_pv(json!({"metadata": change}))).await?
             && let Some(claim) = claim.and(pv.claim.as_ref())
         {
             self.tell_kept(claim);
@@ -116,7 +100,7 @@ impl Task {
 
     pub(super) async fn roll_back(&self, site: &Site, claim: &ClaimRef) -> Result<Outcome, Error> {
         // The claim is read first: once it is gone, no PersistentVolume that appears later can be bound.
-        let claimed = self.is_claimed(claim).await?;
+        let claimed = self.live_claim(Some(claim)).await?.is_some();
         let wanted = self.live_pv().await?.map_or(claimed, |pv| pv.site().is_none_or(|named| named == site));
         if wanted {
             return Ok(Outcome::Written);
@@ -132,26 +116,5 @@ impl Task {
         }
         tracing::info!(volume = %id, node = site.node, "rolled back");
         Ok(())
-    }
-
-    /// Asks the API server whether this very claim exists and may use the volume.
-    async fn is_claimed(&self, claim: &ClaimRef) -> Result<bool, Error> {
-        let kubernetes = &self.context.kubernetes;
-        let found =
-            kubernetes.send(kubernetes.within::<PersistentVolumeClaim>(&claim.namespace).get_opt(&claim.name)).await;
-        let found = found.map_err(|error| Error::Api("read the claim", error))?.and_then(Claim::from_object);
-        Ok(found.is_some_and(|found| found.reference == *claim && found.may_use(&self.id)))
-    }
-
-    pub(super) async fn live_pv(&self) -> Result<Option<Pv>, Error> {
-        let kubernetes = &self.context.kubernetes;
-        let found = kubernetes.send(kubernetes.all::<PersistentVolume>().get_opt(self.id.as_str())).await;
-        Ok(found.map_err(|error| Error::Api("read the PersistentVolume", error))?.and_then(Pv::from_object))
-    }
-
-    async fn patch_metadata(&self, metadata: Value) -> Result<bool, Error> {
-        let (kubernetes, patch) = (&self.context.kubernetes, Patch::Strategic(json!({"metadata": metadata})));
-        let (api, params) = (kubernetes.all::<PersistentVolume>(), PatchParams::default());
-        landed("update the PersistentVolume", kubernetes.send(api.patch(self.id.as_str(), &params, &patch)).await)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use berth_shared::{proto::VolumeState, text};
+use berth_shared::{crash, proto::VolumeState, text};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::api::PostParams;
 
@@ -64,7 +64,7 @@ impl Task {
                 .send(api.get(self.id.as_str()))
                 .await
                 .map_err(|error| Error::Api("read the PersistentVolume", error))?),
-            other => other,
+            other => other.inspect(|_| crash::point("save the PersistentVolume")),
         };
         let refusal = match saved {
             Ok(found) => {

@@ -65,6 +65,10 @@ pub struct Stored {
     pub pv_uid: Option<Uid>,
     pub problem: String,
     pub outgrown: bool,
+    path: Box<str>,
+    layout: proto::Layout,
+    block: bool,
+    size_enforced: bool,
 }
 
 impl Stored {
@@ -72,6 +76,10 @@ impl Stored {
         let stored = Self {
             site: Site { node: node.into(), pool: volume.pool_id.parse().ok()? },
             state: volume.state(),
+            layout: volume.layout(),
+            path: volume.path.into(),
+            block: volume.block,
+            size_enforced: volume.size_enforced,
             size: Bytes(volume.size_bytes),
             pv_uid: volume.pv_uid.parse().ok(),
             claim: volume
@@ -81,5 +89,18 @@ impl Stored {
             outgrown: volume.outgrown,
         };
         Some((volume.id.parse().ok()?, stored))
+    }
+
+    /// What a PersistentVolume is made from.
+    pub fn to_proto(&self, id: &VolumeId) -> proto::Volume {
+        proto::Volume {
+            id: id.to_string(),
+            path: self.path.to_string(),
+            size_bytes: self.size.0,
+            layout: self.layout.into(),
+            block: self.block,
+            size_enforced: self.size_enforced,
+            ..Default::default()
+        }
     }
 }

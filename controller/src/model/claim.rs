@@ -110,6 +110,10 @@ impl Claim {
         self.volume_name.is_none() && !self.deleting && !self.populated
     }
 
+    pub fn is_bound_to(&self, id: &VolumeId) -> bool {
+        self.volume_name.as_deref() == Some(id.as_str())
+    }
+
     /// Whether it is bound to the volume, or still could be.
     pub fn may_use(&self, id: &VolumeId) -> bool {
         self.volume_name.as_deref().is_none_or(|name| name == id.as_str())

@@ -6,11 +6,13 @@ mod claim;
 mod class;
 mod group;
 mod job;
+mod ledger;
 mod node;
 mod pod;
 mod pv;
 mod resize;
 mod resources;
+mod wish;
 mod workload;
 
 pub use agent::{Agent, AgentPod, Connection, Stored};
@@ -19,12 +21,15 @@ pub use claim::{Claim, ClaimRef, Request};
 pub use class::Class;
 pub use group::Group;
 pub use job::WipeJob;
+use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
+pub use ledger::{Ledger, LedgerChanges};
 pub use node::Node;
 pub use pod::{Needs, Pod, claims_of};
 pub use pv::{Phase, Pv, Reach, Site};
 pub use resize::Resize;
 pub use resources::Resources;
+pub use wish::Wish;
 pub use workload::{Pause, Workload, WorkloadKind};
 
 use crate::api::names;
@@ -36,4 +41,9 @@ fn annotation<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
 /// Any value but "false" keeps the data, so that "True" or "yes" cannot cost it.
 fn wants_keeping(meta: &ObjectMeta) -> bool {
     annotation(meta, names::KEEP).is_some_and(|value| value != "false")
+}
+
+/// Zero for a time that has yet to come.
+pub fn age(since: Timestamp, now: Timestamp) -> std::time::Duration {
+    now.duration_since(since).try_into().unwrap_or_default()
 }

@@ -1,32 +1,52 @@
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{self, Taint};
+use berth_shared::ids::VolumeId;
+use k8s_openapi::api::core::v1::{self, ObjectReference, Taint};
 
-use super::{Resources, annotation};
+use super::{Resources, Wish, annotation};
 use crate::api::names::{self, k8s};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
+    pub uid: String,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     pub ready: bool,
     pub cordoned: bool,
     pub allocatable: Resources,
     pub enrol_tokens: Vec<String>,
+    pub cordoned_pools: Vec<String>,
+    /// Absent without the annotation. Any value but `false` holds.
+    pub hold: Option<bool>,
+    pub wishes: Vec<(VolumeId, Wish)>,
 }
 
 impl Node {
     pub fn from_object(node: v1::Node) -> Self {
         let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
-        let tokens = annotation(&node.metadata, names::ENROL).unwrap_or_default().split([',', ' ', '\n']);
+        let list = |key, separators: &[char]| {
+            let words = annotation(&node.metadata, key).unwrap_or_default().split(separators).map(str::trim);
+            words.filter(|word| !word.is_empty()).map(Into::into).collect()
+        };
+        let annotations = node.metadata.annotations.iter().flatten();
         Self {
-            enrol_tokens: tokens.filter(|token| !token.is_empty()).map(Into::into).collect(),
+            uid: node.metadata.uid.clone().unwrap_or_default(),
+            enrol_tokens: list(names::ENROL, &[',', ' ', '\n']),
+            cordoned_pools: list(names::CORDON, &[',', '\n']),
+            hold: annotation(&node.metadata, names::HOLD).map(|value| value != "false"),
+            wishes: annotations.filter_map(|(key, value)| Wish::parse(key, value)).collect(),
             labels: node.metadata.labels.unwrap_or_default(),
             taints: spec.taints.unwrap_or_default(),
             ready: status.conditions.iter().flatten().any(|c| c.type_ == "Ready" && c.status == "True"),
             cordoned: spec.unschedulable == Some(true) || node.metadata.deletion_timestamp.is_some(),
             allocatable: Resources::parse(status.allocatable.as_ref()),
         }
+    }
+
+    /// As the kubelet has it in Events, with the name for the UID.
+    pub fn reference(name: &str) -> ObjectReference {
+        let (kind, name) = (Some("Node".into()), Some(name.to_owned()));
+        ObjectReference { api_version: Some("v1".into()), kind, uid: name.clone(), name, ..Default::default() }
     }
 
     pub fn hostname(&self) -> Option<&String> {

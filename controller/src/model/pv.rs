@@ -1,8 +1,12 @@
 use berth_shared::{
     bytes::Bytes,
     ids::{PoolId, Uid, VolumeId},
+    proto,
 };
-use k8s_openapi::api::core::v1::{NodeSelector, ObjectReference, PersistentVolume};
+use k8s_openapi::{
+    api::core::v1::{NodeSelector, ObjectReference, PersistentVolume},
+    jiff::Timestamp,
+};
 
 use super::{ClaimRef, annotation, wants_keeping};
 use crate::api::{
@@ -54,6 +58,8 @@ pub struct Pv {
     pub resource_version: String,
     /// With the pool's path. Absent if the annotations were damaged.
     pub site: Option<(Site, String)>,
+    /// The label value that it is tied to.
+    pub hostname: String,
     pub storage: String,
     pub layout: Layout,
     pub size: Bytes,
@@ -62,7 +68,10 @@ pub struct Pv {
     pub cleanup: Option<Box<CleanupSpec>>,
     /// Present only if it names a claim by UID.
     pub claim: Option<ClaimRef>,
+    /// The namespace and name of a claim that it names without a UID.
+    pub reserved_for: Option<(String, String)>,
     pub phase: Phase,
+    pub phase_since: Option<Timestamp>,
     pub reclaim_policy: String,
     pub deleting: bool,
     pub has_finalizer: bool,
@@ -70,6 +79,9 @@ pub struct Pv {
     pub keep: bool,
     /// Whether it records that its present claim is.
     pub kept_by_claim: bool,
+    /// Whether it has the mark, with its own UID. A copy from a backup has not.
+    pub abandoned: bool,
+    pub adopted_from: Option<String>,
 }
 
 impl Pv {
@@ -85,6 +97,12 @@ impl Pv {
             };
             Some((site, annotation(meta, names::POOL_PATH)?.into()))
         };
+        let unbound = spec.claim_ref.as_ref().filter(|claim| claim.uid.as_ref().is_none_or(String::is_empty));
+        let reserved_for = unbound.and_then(|claim| claim.namespace.clone().zip(claim.name.clone()));
+        let terms = spec.node_affinity.and_then(|affinity| affinity.required).map(|nodes| nodes.node_selector_terms);
+        let mut rules = terms.into_iter().flatten().flat_map(|term| term.match_expressions.unwrap_or_default());
+        let hostname = rules.find(|rule| rule.key == k8s::HOSTNAME).and_then(|rule| rule.values?.into_iter().next());
+        let status = pv.status.unwrap_or_default();
         let claim = spec.claim_ref.and_then(|claim| {
             Some(ClaimRef { namespace: claim.namespace?, name: claim.name?, uid: claim.uid?.parse().ok()? })
         });
@@ -93,6 +111,11 @@ impl Pv {
             uid: meta.uid.as_ref()?.parse().ok()?,
             resource_version: meta.resource_version.clone()?,
             site: site(),
+            hostname: hostname.unwrap_or_default(),
+            reserved_for,
+            phase_since: status.last_phase_transition_time.map(|time| time.0),
+            abandoned: annotation(meta, names::ABANDONED) == meta.uid.as_deref(),
+            adopted_from: annotation(meta, names::ADOPTED_FROM).map(Into::into),
             storage: annotation(meta, names::STORAGE).unwrap_or_default().into(),
             // A device must count as named even if the annotation is damaged.
             layout: match (annotation(meta, names::LAYOUT), annotation(meta, names::POOL_ID)) {
@@ -105,7 +128,7 @@ impl Pv {
             block: spec.volume_mode.as_deref() == Some("Block"),
             is_xfs: spec.local.and_then(|local| local.fs_type).is_some_and(|fs_type| fs_type == "xfs"),
             cleanup: annotation(meta, names::CLEANUP).and_then(|json| serde_json::from_str(json).ok()),
-            phase: match pv.status.and_then(|status| status.phase).as_deref() {
+            phase: match status.phase.as_deref() {
                 Some("Bound") => Phase::Bound,
                 Some("Released") => Phase::Released,
                 Some("Failed") => Phase::Failed,
@@ -131,6 +154,21 @@ impl Pv {
         self.deleting && !self.has_finalizer
     }
 
+    /// The token of the device content that it adopts. Under Retain, no wipe can follow from that.
+    pub fn adopts_content(&self) -> Option<&String> {
+        self.adopted_from.as_ref().filter(|_| self.reclaim_policy == "Retain" && !self.deleting)
+    }
+
+    pub fn commit_request(&self, site: &Site) -> proto::CommitRequest {
+        proto::CommitRequest {
+            node: site.node.clone(),
+            pool_id: site.pool.to_string(),
+            volume_id: self.id.to_string(),
+            pv_uid: self.uid.to_string(),
+            ..Default::default()
+        }
+    }
+
     pub fn to_reference(&self) -> ObjectReference {
         ObjectReference {
             api_version: Some("v1".into()),
@@ -150,7 +188,12 @@ impl Pv {
             id: VolumeId::for_claim(&claim.uid),
             uid: "pv".parse().unwrap(),
             resource_version: "1".into(),
+            hostname: site.node.clone(),
             site: Some((site, "/mnt/pool".into())),
+            reserved_for: None,
+            phase_since: None,
+            abandoned: false,
+            adopted_from: None,
             storage: "fast".into(),
             layout: Layout::Directory,
             size: Bytes::mib(1),

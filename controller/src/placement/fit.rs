@@ -114,14 +114,17 @@ fn choices<'a>(
     for pool in &agent.pools {
         let is_here = |site: &crate::model::Site| site.node == node && site.pool.as_str() == pool.id;
         let existing = world.stored(&id).iter().find(|volume| is_here(&volume.site));
-        let offered = pool.offered && Some(&pool.storage) == want.order.storage.metadata.name.as_ref();
+        let offered =
+            (pool.offered || pool.cordoned) && Some(&pool.storage) == want.order.storage.metadata.name.as_ref();
         if !settled.map_or(offered, is_here) {
             continue;
         }
         let refusal = history.refused.iter().find(|(site, _)| is_here(site)).map(|(_, why)| why.as_str());
         let wiping =
             existing.filter(|volume| volume.state == VolumeState::Wiping).map(|_| "an earlier volume is being removed");
-        let problem = (pool.state() != PoolState::Ready).then_some(pool.problem.as_str()).or(wiping).or(refusal);
+        let cordon = (pool.cordoned && existing.is_none()).then_some("it is cordoned: uncordon it, or add a disk");
+        let problem =
+            (pool.state() != PoolState::Ready).then_some(pool.problem.as_str()).or(wiping).or(cordon).or(refusal);
         let (None, Some(space)) = (problem, pool.space()) else {
             if !matches!(unfit, Unfit::Full { .. }) {
                 unfit = Unfit::PoolProblem { path: &pool.path, problem: problem.unwrap_or_default() };

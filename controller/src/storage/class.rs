@@ -1,5 +1,6 @@
 //! Making the StorageClass match its LocalStorage, without ever overwriting someone else's.
 
+use berth_shared::crash;
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{
     Resource, ResourceExt,
@@ -87,8 +88,9 @@ pub async fn apply(kubernetes: &Kubernetes, storage: &LocalStorage, step: &Step)
             let same =
                 Preconditions { uid: Some(class.uid.clone()), resource_version: Some(class.resource_version.clone()) };
             kubernetes.send(api.delete(&name, &DeleteParams::default().preconditions(same))).await?;
+            crash::point("delete the old class");
         }
         Step::Create => {}
     }
-    kubernetes.send(api.create(&PostParams::default(), &wanted)).await.map(drop)
+    kubernetes.send(api.create(&PostParams::default(), &wanted)).await.map(|_| crash::point("create the class"))
 }

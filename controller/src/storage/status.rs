@@ -10,7 +10,7 @@ use k8s_openapi::{
 use kube::ResourceExt;
 
 use crate::{
-    api::{LocalStorage, LocalStorageStatus, NodeCounts},
+    api::{LocalStorage, LocalStorageStatus, LostAction, NodeCounts},
     world::World,
 };
 
@@ -73,7 +73,17 @@ pub fn describe(
         [node] => format!("node {node}: {why}"),
         _ => format!("{} nodes, such as {}: {why}", nodes.len(), nodes.first().map_or("", String::as_str)),
     });
-    let problems = class_problem.clone().into_iter().chain(no_nodes).chain(on_nodes);
+    let lost: Vec<_> = world.lost_pvs().filter(|pv| Some(&pv.storage) == storage.metadata.name.as_ref()).collect();
+    let loss = lost.iter().filter_map(|pv| pv.site()).map(|site| &site.node).min().map(|node| {
+        format!(
+            "{} volumes are lost, such as on node {node}: see their Events, or run kubectl berth status",
+            lost.len()
+        )
+    });
+    let acting =
+        Some(&storage.spec.lost_nodes).filter(|settings| loss.is_some() && settings.action == LostAction::Delete);
+    let brake = acting.and_then(|settings| world.brake(&world.ledger, settings, now));
+    let problems = class_problem.clone().into_iter().chain(brake).chain(loss).chain(no_nodes).chain(on_nodes);
     let problems: Vec<_> = problems.take(MAX_PROBLEMS).map(|line| text::printable(&line, MAX_PROBLEM_BYTES)).collect();
 
     let first = problems.first().cloned().unwrap_or_default();
@@ -111,6 +121,7 @@ pub fn describe(
         capacity: capacity.to_string(),
         allocated: allocated.to_string(),
         volumes,
+        lost_volumes: lost.len().try_into().unwrap_or(i64::MAX),
         orphans: pools.map(|pool| i64::from(Some(&pool.storage) == storage.metadata.name.as_ref())).sum(),
         problems,
     }

@@ -70,7 +70,7 @@ impl World {
         let agent =
             Agent { connection: Connection::Up, pools: [info.pools, info.devices].concat(), ..Agent::default() };
         let old = self.agents.insert(node.into(), agent).unwrap_or_default();
-        self.refile_devices(node, &old.pools);
+        self.refile_pools(node, &old.pools);
         for id in old.volumes {
             self.drop_stored(node, id, |_| true);
         }
@@ -81,10 +81,13 @@ impl World {
     pub fn change_inventory(&mut self, node: &str, change: proto::Change) {
         let Some(agent) = self.agents.get_mut(node) else { return };
         let old = mem::replace(&mut agent.pools, [change.pools, change.devices].concat());
-        let standing = |pool: &proto::Pool| (pool.id.clone(), pool.storage.clone(), pool.offered, pool.problem.clone());
+        let standing = |pool: &proto::Pool| {
+            let token = pool.device.as_ref().map(|device| device.adopt_token.clone());
+            (pool.id.clone(), pool.storage.clone(), pool.offered, pool.problem.clone(), token)
+        };
         let available = |pool: &proto::Pool| pool.space().map(|space| space.available);
         if !old.iter().map(standing).eq(agent.pools.iter().map(standing)) {
-            self.refile_devices(node, &old);
+            self.refile_pools(node, &old);
             self.wake_node(node);
         } else if old.iter().zip(&agent.pools).any(|(old, new)| available(new) > available(old)) {
             self.wakes.volumes.extend(self.growing.iter().cloned());
@@ -98,19 +101,24 @@ impl World {
         self.wakes.storages = true;
     }
 
-    /// What one node has attached bears on what another may do with a device of the same ID.
-    fn refile_devices(&mut self, node: &str, old: &[proto::Pool]) {
+    /// What one node has bears on what another may do with a device of the same ID, and on what is lost.
+    fn refile_pools(&mut self, node: &str, old: &[proto::Pool]) {
         let new = self.agents.get(node).map_or(&[][..], |agent| &agent.pools);
         for (present, pools) in [(false, old), (true, new)] {
-            for id in pools.iter().filter(|pool| pool.device.is_some()).map(|pool| &pool.id) {
-                self.nodes_by_device.refile(
+            for id in pools
+                .iter()
+                .filter(|pool| !pool.id.is_empty() && pool.state() != PoolState::Missing)
+                .map(|pool| &pool.id)
+            {
+                self.nodes_by_pool.refile(
                     &node.to_owned(),
                     Some(id).filter(|_| !present),
                     Some(id).filter(|_| present),
                 );
-                self.wakes.links.extend(self.nodes_by_device.get(id).cloned());
+                self.wakes.links.extend(self.nodes_by_pool.get(id).cloned());
             }
         }
+        self.wakes.lost = true;
     }
 
     fn put_stored(&mut self, node: &str, volume: proto::Volume) {
@@ -134,7 +142,8 @@ impl World {
 
     fn wake_node(&mut self, node: &str) {
         let stored = self.agents.get(node).into_iter().flat_map(|agent| &agent.volumes);
-        self.wakes.volumes.extend(self.pvs_by_node.get(node).chain(stored).cloned());
+        let wished = self.nodes.get(node).into_iter().flat_map(|node| &node.wishes).map(|(id, _)| id);
+        self.wakes.volumes.extend(self.pvs_by_node.get(node).chain(stored).chain(wished).cloned());
         self.wakes.capacities.push(node.into());
         self.wakes.storages = true;
         self.wake_pending();

@@ -40,6 +40,9 @@ impl World {
         let pods: Vec<_> = self.pods_by_claim.get(&name).cloned().collect();
         pods.iter().for_each(|pod| self.wake_claims_of(pod));
 
+        // An adoption may wait for the claim that names its volume.
+        let named = new.as_ref().and_then(|claim| claim.volume_name.as_ref()?.parse().ok());
+        self.wakes.volumes.extend(named.filter(|id| self.nodes_by_wish.0.contains_key(id)));
         self.claims.extend(new.map(|new| (uid.clone(), new)));
         self.classify(&uid);
         if self.stored.contains_key(&id) {

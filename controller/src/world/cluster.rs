@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use berth_shared::ids::VolumeId;
+
 use super::World;
 use crate::{
     api::{LocalStorage, names::PROVISIONER},
-    model::{Class, Node},
+    model::{Class, Node, Phase, Wish},
 };
 
 impl World {
@@ -16,8 +18,10 @@ impl World {
         self.wakes.storages = true;
         if changed {
             self.wakes.links.extend(self.agents.keys().cloned());
-            // A wipe that is held up may have a new method.
-            self.wakes.volumes.extend(self.pvs.values().filter(|pv| pv.deleting).map(|pv| pv.id.clone()));
+            // A wipe that is held up may have a new method or delay.
+            let unbound = self.pvs.values().filter(|pv| pv.phase != Phase::Bound);
+            self.wakes.volumes.extend(unbound.map(|pv| pv.id.clone()));
+            self.wakes.lost = true;
             self.reconsider_classes();
         }
     }
@@ -33,6 +37,7 @@ impl World {
 
     fn reconsider_classes(&mut self) {
         self.wakes.capacities.extend(self.agents.keys().cloned());
+        self.wakes.volumes.extend(self.nodes_by_wish.0.keys().cloned());
         self.classify_all();
     }
 
@@ -50,10 +55,30 @@ impl World {
         let namesakes =
             old.iter().chain(&new).filter_map(Node::hostname).flat_map(|name| self.nodes_by_hostname.get(name));
         self.wakes.capacities.extend(namesakes.chain([&name]).cloned());
+        for (present, node) in [(false, &old), (true, &new)] {
+            for (id, _) in node.iter().flat_map(|node| &node.wishes) {
+                self.nodes_by_wish.refile(&name, Some(id).filter(|_| !present), Some(id).filter(|_| present));
+                self.wakes.volumes.push(id.clone());
+            }
+        }
+        self.note_hold(&name, old.as_ref(), new.as_ref());
+        let [before, after] = [&old, &new].map(|node| node.as_ref().map(|node| (node.hostname().cloned(), node.hold)));
         self.nodes.extend(new.map(|new| (name.clone(), new)));
+        if before != after && self.pvs_by_node.get(&name).next().is_some() {
+            self.wakes.volumes.extend(self.pvs_by_node.get(&name).cloned());
+            self.wakes.lost = true;
+        }
         self.wakes.links.push(name);
         self.wakes.storages = true;
         self.wake_pending();
+    }
+
+    /// What admins wish for a volume, with the Node that says so.
+    pub fn wishes<'a>(&'a self, id: &'a VolumeId) -> impl Iterator<Item = (&'a String, &'a Wish)> {
+        let nodes = self.nodes_by_wish.get(id).filter_map(|name| self.nodes.get_key_value(name));
+        nodes.flat_map(move |(name, node)| {
+            node.wishes.iter().filter(move |(of, _)| of == id).map(move |(_, wish)| (name, wish))
+        })
     }
 
     /// The label value that ties a PersistentVolume to this node and no other.

@@ -55,6 +55,7 @@ impl World {
             expected_pools: expected.map(|(path, id)| proto::ExpectedPool { id, path }).collect(),
             devices: devices.collect(),
             expected_devices: self.expected_devices(name),
+            cordoned: node.map(|node| node.cordoned_pools.clone()).unwrap_or_default(),
             enrol_tokens: node.map(|node| node.enrol_tokens.clone()).unwrap_or_default(),
         }
     }
@@ -65,12 +66,17 @@ impl World {
         let elsewhere = attached.flat_map(|pool| self.named_elsewhere(node, pool));
         let describe = |pv: &Pv| {
             let (site, path) = pv.site.clone()?;
+            let adopt_token = pv.adopts_content();
             let volume = proto::Volume {
                 id: pv.id.to_string(),
                 size_bytes: pv.size.0,
                 claim: pv.claim.as_ref().map(|claim| claim.to_proto()),
                 // One that is not bound may come from a backup, and must not gain a say over the data.
-                pv_uid: if pv.phase == Phase::Bound { pv.uid.to_string() } else { String::new() },
+                pv_uid: if pv.phase == Phase::Bound || adopt_token.is_some() {
+                    pv.uid.to_string()
+                } else {
+                    String::new()
+                },
                 ..Default::default()
             };
             Some(proto::ExpectedDevice {
@@ -79,6 +85,8 @@ impl World {
                 storage: pv.storage.clone(),
                 volume: (site.node == node).then_some(volume),
                 block: pv.block,
+                unbound: pv.phase != Phase::Bound,
+                adopt_token: adopt_token.cloned().unwrap_or_default(),
                 cleanup: self.cleanup_of(pv).map(|cleanup| cleanup.to_proto(false)),
             })
         };

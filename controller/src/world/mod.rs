@@ -5,6 +5,7 @@ mod agents;
 mod claims;
 mod cluster;
 mod declaration;
+mod losses;
 mod pods;
 mod room;
 mod volumes;
@@ -20,10 +21,12 @@ use berth_shared::{
     ids::{Uid, VolumeId},
 };
 
+pub use losses::Loss;
+
 use crate::{
     api::LocalStorage,
     model::{
-        Agent, AgentPod, Capacity, Claim, Class, Group, Node, Pod, Pv, Reach, Resources, Site, Stored, WipeJob,
+        Agent, AgentPod, Capacity, Claim, Class, Group, Ledger, Node, Pod, Pv, Reach, Resources, Site, Stored, WipeJob,
         Workload,
     },
 };
@@ -38,6 +41,10 @@ pub struct Wakes {
     pub capacities: Vec<String>,
     /// Whether the class or status of any LocalStorage may be out of date.
     pub storages: bool,
+    /// Whether the ledger may lack a change to a maintenance hold.
+    pub holds: bool,
+    /// Whether what is lost, or what may be done about it, may have changed.
+    pub lost: bool,
 }
 
 #[derive(Default)]
@@ -48,6 +55,11 @@ pub struct World {
     pub classes: HashMap<String, Class>,
     pub nodes: BTreeMap<String, Node>,
     nodes_by_hostname: Index<String, String>,
+    /// The nodes that have a wish for each volume.
+    nodes_by_wish: Index<VolumeId, String>,
+    pub ledger: Ledger,
+    /// The UIDs of Nodes that were deleted while held, until the ledger records that.
+    departed_holds: HashMap<String, String>,
 
     pub claims: HashMap<Uid, Claim>,
     claims_by_name: HashMap<(String, String), Uid>,
@@ -76,8 +88,8 @@ pub struct World {
     pub agent_pods: HashMap<String, AgentPod>,
     agent_pods_by_node: Index<String, String>,
     pub agents: HashMap<String, Agent>,
-    /// The nodes that each device is attached to.
-    nodes_by_device: Index<String, String>,
+    /// The nodes that have each pool or device.
+    nodes_by_pool: Index<String, String>,
     stored: HashMap<VolumeId, Vec<Stored>>,
     /// Committed volumes that no PersistentVolume names.
     pub orphans: HashSet<VolumeId>,
@@ -128,10 +140,12 @@ impl<K: Hash + Eq + Clone, V: Ord + Clone> Index<K, V> {
 
 impl World {
     pub fn wake_all(&mut self) {
-        self.wakes.volumes.extend(self.pvs.keys().chain(self.paused_by_volume.0.keys()).cloned());
+        self.wakes
+            .volumes
+            .extend(self.pvs.keys().chain(self.paused_by_volume.0.keys()).chain(self.nodes_by_wish.0.keys()).cloned());
         self.wakes.links.extend(self.agents.keys().chain(self.nodes.keys()).cloned());
         self.wakes.capacities.extend(self.capacities_by_node.0.keys().cloned());
-        self.wakes.storages = true;
+        (self.wakes.storages, self.wakes.holds) = (true, true);
         self.wake_pending();
     }
 

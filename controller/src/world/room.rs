@@ -51,7 +51,7 @@ impl World {
                 || pools.any(|pool| pool.id == device.id && pool.volume_count > 0)
         };
         self.named_elsewhere(node, device).next().is_some()
-            || is_unique(device) && self.nodes_by_device.get(&device.id).filter(|other| *other != node).any(uses)
+            || is_unique(device) && self.nodes_by_pool.get(&device.id).filter(|other| *other != node).any(uses)
     }
 
     /// Where a volume is, or is about to be.

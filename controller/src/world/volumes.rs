@@ -5,7 +5,7 @@ use berth_shared::{ids::VolumeId, proto::VolumeState};
 use super::World;
 use crate::{
     api::Layout,
-    model::{Phase, Pv, Reach, Site, Stored, WipeJob, Workload},
+    model::{Pv, Reach, Site, Stored, WipeJob, Workload},
 };
 
 impl World {
@@ -29,7 +29,11 @@ impl World {
         // A pool is expected for as long as a PersistentVolume names it.
         let named = |pv: &Pv| {
             pv.site.clone().filter(|_| !pv.is_finished()).map(|site| {
-                (site, pv.layout, (pv.uid.clone(), pv.layout == Layout::Device && pv.phase == Phase::Bound))
+                (
+                    site,
+                    pv.layout,
+                    (pv.uid.clone(), (pv.layout == Layout::Device).then(|| (pv.phase, pv.adopts_content().is_some()))),
+                )
             })
         };
         let (before, after) = (old.as_ref().and_then(named), new.as_ref().and_then(named));
@@ -46,6 +50,7 @@ impl World {
         if new.as_ref().is_none_or(|pv| pv.kept_by_claim) {
             self.departed_keeps.remove(&id);
         }
+        self.wakes.storages |= old.is_some_and(|old| self.loss(&old).is_some());
         self.pvs.extend(new.map(|new| (id.clone(), new)));
         self.touch(id);
     }
@@ -64,7 +69,7 @@ impl World {
         for (index, key) in [(&mut self.device_pvs_by_node, &node), (&mut self.device_pvs_by_id, &pool.to_string())] {
             index.refile(id, Some(key).filter(|_| !present), Some(key).filter(|_| present));
         }
-        self.wakes.links.extend(self.nodes_by_device.get(pool.as_str()).cloned().chain([node]));
+        self.wakes.links.extend(self.nodes_by_pool.get(pool.as_str()).cloned().chain([node]));
     }
 
     pub fn set_workload(&mut self, uid: String, new: Option<Workload>) {

@@ -113,10 +113,19 @@ spec:
                 type: object
               cleanup:
                 default:
+                  delay: 0s
                   method: Auto
                   stallTimeout: 1h
                 description: How a released volume is wiped.
                 properties:
+                  delay:
+                    default: 0s
+                    description: >-
+                      How long a released volume can still be taken back, such as 24h. It holds its
+                      space meanwhile.
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}[hms]){1,3}$
+                    type: string
                   method:
                     default: Auto
                     description: |-
@@ -196,6 +205,48 @@ spec:
                   rule: self.all(p, !p.matches('/[.][.]?(/|$)'))
                 - message: a path must not contain a control character or end in a space
                   rule: self.all(p, !p.matches('[[:cntrl:]]|[[:space:]]$'))
+              lostNodes:
+                default:
+                  action: Report
+                  delay: 10m
+                  maxNodes: 1
+                  window: 24h
+                description: What becomes of the volumes of a node or disk that is gone.
+                properties:
+                  action:
+                    default: Report
+                    description: |-
+                      Report raises Events and a metric. Delete also deletes the claim, its pods and its PersistentVolume, so that a
+                      StatefulSet makes the replica anew elsewhere. Neither wipes anything.
+                    enum:
+                    - Report
+                    - Delete
+                    type: string
+                  delay:
+                    default: 10m
+                    description: How long a volume must have been lost before Delete acts, such as 1h30m.
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}[hms]){1,3}$
+                    type: string
+                  maxNodes:
+                    default: 1
+                    description: |-
+                      Delete stops while more nodes than this have lost volumes, or were acted on within the window. The nodes of
+                      every LocalStorage count.
+                    format: int32
+                    maximum: 1000.0
+                    minimum: 1.0
+                    type: integer
+                  window:
+                    default: 24h
+                    description: How long a node that was acted on counts towards maxNodes.
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}[hms]){1,3}$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: delay must be at least 1s
+                  rule: duration(self.delay) >= duration('1s')
               nodeSelector:
                 additionalProperties:
                   type: string
@@ -441,6 +492,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              lostVolumes:
+                description: The number of PersistentVolumes whose node or disk is gone.
+                format: int64
+                type: integer
               nodes:
                 description: How many nodes offer this storage.
                 properties:

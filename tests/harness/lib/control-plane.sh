@@ -85,3 +85,30 @@ END
     --flex-volume-plugin-dir="$dir/volume-plugins"
   daemon kube-scheduler "${common[@]}"
 }
+
+# with_stopped FUNCTION DAEMON…: etcd writes its data out only when it stops in good order.
+with_stopped() {
+  local name
+  touch "$STATE/control-plane/paused"
+  for name in "${@:2}"; do
+    signal_daemon control-plane "$name" "$([[ $name == etcd ]] && echo TERM || echo KILL)"
+    wait_for "$name to stop" has_ended control-plane "$name"
+  done
+  "$1"
+  rm "$STATE/control-plane/paused"
+  wait_for "the API server" in_network kubectl get --raw /readyz
+}
+
+copy_etcd() { rm -rf "$STATE/control-plane/$2" && cp -a "$STATE/control-plane/$1" "$STATE/control-plane/$2"; }
+save_etcd() { copy_etcd etcd etcd-snapshot; }
+load_etcd() { copy_etcd etcd-snapshot etcd; }
+
+snapshot() { with_stopped save_etcd kube-apiserver etcd; }
+
+# Kubernetes' own parts must not keep caches from after the snapshot. Pods are left running.
+restore() {
+  local name
+  [[ -d $STATE/control-plane/etcd-snapshot ]] || die "there is no snapshot"
+  with_stopped load_etcd kube-scheduler kube-controller-manager kube-apiserver etcd
+  for name in $(node_names); do is_off "$name" || signal_daemon "$name" kubelet KILL; done
+}

@@ -61,3 +61,11 @@ in_machine() {
   pid=$(machine_pid "$1") || die "$1 is off"
   "$ENTER" nsenter --target "$pid" --net --mount --uts --pid="/proc/$pid/ns/pid_for_children" "${@:2}"
 }
+
+# signal_daemon MACHINE DAEMON SIGNAL
+signal_daemon() {
+  [[ -f $STATE/$1/$2.pid ]] || die "$1 has no daemon $2"
+  in_machine "$1" sh -c "kill -$3 $(<"$STATE/$1/$2.pid")"
+}
+
+has_ended() { ! signal_daemon "$1" "$2" 0; }

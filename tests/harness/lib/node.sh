@@ -68,6 +68,11 @@ evictionHard:
 failSwapOn: false
 imageGCHighThresholdPercent: 100
 oomScoreAdj: 0
+# Tests kill containers again and again.
+featureGates:
+  KubeletCrashLoopBackOffMax: true
+crashLoopBackOff:
+  maxContainerRestartPeriod: 2s
 END
 }
 

@@ -12,6 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use berth_shared::crash;
+
 use super::progress::{Checkpoint, Meter};
 use crate::{fs::Dir, sys::block::Block, volume::cleanup::Method};
 
@@ -43,7 +45,7 @@ pub fn wipe(method: &Method, target: &mut Target) -> io::Result<()> {
         Method::Discard => discard::wipe(target),
         Method::Signatures | Method::Script { .. } => signatures::wipe(target),
     }?;
-    target.block.flush()
+    target.block.flush().map(|()| crash::point("wiped a device"))
 }
 
 impl Target<'_> {
@@ -60,6 +62,7 @@ impl Target<'_> {
         while let Some(offset) = self.checkpoint.wiped_bytes.checked_sub(begin).filter(|offset| *offset < size) {
             let end = (offset + STRIDE).min(size);
             stride(self.block, offset..end)?;
+            crash::point("wiped a stride");
             self.checkpoint.wiped_bytes = begin + end;
             self.meter.advance(begin + end, total, end - offset);
             if self.checkpoint.unsaved_since.get_or_insert_with(Instant::now).elapsed() >= CHECKPOINT_EVERY {

@@ -31,6 +31,7 @@ fn volume(pool: &str, state: VolumeState) -> proto::Volume {
 
 fn world_with(state: PoolState, claim: Option<Claim>, pv: Option<Pv>, volumes: Vec<proto::Volume>) -> World {
     let mut world = World::default();
+    world.set_node("node".into(), Some(Default::default()));
     let pools = ["a", "b"].map(|id| proto::Pool { id: id.into(), state: state.into(), ..Default::default() });
     world.set_inventory("node", proto::Info { pools: pools.into(), volumes, ..Default::default() });
     world.set_pv(id(), pv);
@@ -39,7 +40,7 @@ fn world_with(state: PoolState, claim: Option<Claim>, pv: Option<Pv>, volumes: V
 }
 
 fn action(claim: Option<Claim>, pv: Option<Pv>, volumes: Vec<proto::Volume>) -> Action {
-    decide(&world_with(PoolState::Ready, claim, pv, volumes), &id())
+    decide(&world_with(PoolState::Ready, claim, pv, volumes), &id(), Now::default())
 }
 
 fn committed() -> Vec<proto::Volume> {
@@ -54,7 +55,9 @@ fn a_released_volume_is_reclaimed() {
 #[test]
 fn a_committed_volume_without_a_pv_is_an_orphan_and_stays() {
     let world = world_with(PoolState::Ready, None, None, committed());
-    assert_eq!(decide(&world, &id()), Action::Nothing);
+    assert!(
+        matches!(decide(&world, &id(), Now::default()), Action::Wait(notice) if notice.reason == Reason::VolumeOrphaned)
+    );
     assert!(world.orphans.contains(&id()));
 }
 
@@ -81,7 +84,7 @@ fn a_claim_that_is_annotated_and_deleted_at_once_keeps_its_data() {
     let mut world =
         world_with(PoolState::Ready, Some(Claim { keep: true, ..claim(true) }), Some(released()), committed());
     world.set_claim(claim_ref().uid, None);
-    assert_eq!(decide(&world, &id()), Action::RecordKeep(released(), Some(claim_ref().uid)));
+    assert_eq!(decide(&world, &id(), Now::default()), Action::RecordKeep(released(), Some(claim_ref().uid)));
 }
 
 #[test]
@@ -116,6 +119,6 @@ proptest! {
         let world = world_with(pool, claim_exists.then(|| claim(true)), Some(pv), vec![volume("a", state)]);
         let given_up = matches!(phase, Phase::Released | Phase::Failed) && policy == "Delete";
         let protected = claim_exists || unclaimed || keep || kept_by_claim || restored || unmounted || frozen;
-        prop_assert_eq!(matches!(decide(&world, &id()), Action::Reclaim(..)), given_up && !protected);
+        prop_assert_eq!(matches!(decide(&world, &id(), Now::default()), Action::Reclaim(..)), given_up && !protected);
     }
 }

@@ -1,15 +1,22 @@
 //! What a volume needs next: a pure function of its claim, its PersistentVolume and what the agents have.
 
+pub mod lost;
+mod orphan;
+
+use std::time::Duration;
+
 use berth_shared::{
     ids::{Uid, VolumeId},
     proto::VolumeState,
 };
 
-use super::expand::Growth;
+pub use orphan::Adoption;
+
+use super::{clock::Now, expand::Growth};
 use crate::{
     api::names,
     events::{Notice, Reason},
-    model::{Claim, ClaimRef, Phase, Pv, Resize, Site, Stored, Workload},
+    model::{Claim, ClaimRef, Phase, Pv, Resize, Site, Stored, Workload, age},
     world::World,
 };
 
@@ -18,6 +25,8 @@ pub enum Action {
     Nothing,
     /// Nothing can be done until something changes.
     Wait(Notice),
+    /// Likewise, or until so much time has passed.
+    Delay(Notice, Duration),
     Provision(Claim),
     Commit(Pv, Site),
     /// Record on the PersistentVolume that this claim wants the data kept, or that none does.
@@ -34,9 +43,17 @@ pub enum Action {
     FinishGrowth(Box<Growth>, Option<Workload>),
     /// Restore a workload's replica count.
     Resume(Workload),
+    /// Mark a lost volume as given up, if live reads confirm the loss.
+    Abandon(Pv),
+    /// Delete what belongs to a volume that was given up.
+    Retire(Pv),
+    Retain(Pv),
+    Adopt(Adoption),
+    /// Wipe the orphan whose record has this UID.
+    Purge(Site, Uid),
 }
 
-pub fn decide(world: &World, id: &VolumeId) -> Action {
+pub fn decide(world: &World, id: &VolumeId, now: Now) -> Action {
     let pv = world.pvs.get(id);
     let own_claim = world.claims.get(&id.claim_uid());
     let unwanted = |volume: &&Stored| match pv {
@@ -49,11 +66,25 @@ pub fn decide(world: &World, id: &VolumeId) -> Action {
         .find_map(|volume| Some(Action::RollBack(volume.site.clone(), volume.claim.clone()?)));
 
     let action = match (pv, own_claim) {
-        (Some(pv), _) => tend(world, pv),
+        (Some(pv), _) => tend(world, pv, now),
         (None, Some(claim)) if world.pending.contains(id) && is_asked_for(world, claim) => {
             Action::Provision(claim.clone())
         }
         (None, _) => Action::Nothing,
+    };
+    let action = match (action, orphan::adopt(world, id)) {
+        (action @ (Action::Retain(_) | Action::Retire(_)), _) | (action, None) => action,
+        // An adoption that waits holds up only what would end the volume.
+        (
+            action @ (Action::Commit(..) | Action::RecordKeep(..) | Action::LetGo(_) | Action::Provision(_)),
+            Some(Action::Wait(_)),
+        )
+        | (action @ (Action::Grow(_) | Action::FinishGrowth(..)), Some(Action::Wait(_))) => action,
+        (_, Some(adoption)) => adoption,
+    };
+    let action = match action {
+        Action::Nothing => orphan::tend(world, id).unwrap_or(action),
+        action => action,
     };
     let in_hand = match &action {
         Action::FinishGrowth(_, workload) => workload.as_ref(),
@@ -63,7 +94,7 @@ pub fn decide(world: &World, id: &VolumeId) -> Action {
         return Action::Resume(workload.clone());
     }
     match (action, roll_back) {
-        (Action::Nothing | Action::Wait(_), Some(roll_back)) => roll_back,
+        (Action::Nothing | Action::Wait(_) | Action::Delay(..), Some(roll_back)) => roll_back,
         (action, _) => action,
     }
 }
@@ -77,9 +108,12 @@ fn wait(pv: &Pv, reason: Reason, message: String) -> Action {
     Action::Wait(Notice { about: pv.to_reference(), reason, message })
 }
 
-fn tend(world: &World, pv: &Pv) -> Action {
+fn tend(world: &World, pv: &Pv, now: Now) -> Action {
     if pv.is_finished() {
         return Action::Nothing;
+    }
+    if pv.abandoned {
+        return if pv.reclaim_policy == "Retain" { Action::Retire(pv.clone()) } else { Action::Retain(pv.clone()) };
     }
     let claim = pv.claim.as_ref().and_then(|claim| world.claims.get(&claim.uid)).filter(|claim| claim.may_use(&pv.id));
     let claim_uid = pv.claim.as_ref().map(|claim| &claim.uid);
@@ -89,8 +123,8 @@ fn tend(world: &World, pv: &Pv) -> Action {
         return Action::RecordKeep(pv.clone(), claim_uid.filter(|_| keep).cloned());
     }
     let stored = world.stored(&pv.id).iter().find(|volume| Some(&volume.site) == pv.site());
-    match (&pv.claim, claim, pv.phase) {
-        (Some(_), None, Phase::Released | Phase::Failed) => release(world, pv, stored),
+    let action = match (&pv.claim, claim, pv.phase) {
+        (Some(_), None, Phase::Released | Phase::Failed) => release(world, pv, stored, now),
         // No claim gave this one up, so it only becomes an orphan.
         (None, _, _) if pv.deleting => Action::LetGo(pv.clone()),
         (_, Some(claim), _) if pv.deleting && claim.volume_name.is_none() => Action::Wait(Notice {
@@ -103,6 +137,10 @@ fn tend(world: &World, pv: &Pv) -> Action {
             action => action,
         },
         _ => serve(world, pv, stored),
+    };
+    match action {
+        Action::LetGo(_) => action,
+        action => lost::decide(world, &world.ledger, pv, now).unwrap_or(action),
     }
 }
 
@@ -133,14 +171,16 @@ fn keep_up(world: &World, pv: &Pv, claim: &Claim, stored: Option<&Stored>) -> Ac
 
 /// A volume that is, or can be, in use.
 fn serve(world: &World, pv: &Pv, stored: Option<&Stored>) -> Action {
-    let abnormal = |message| wait(pv, Reason::VolumeConditionAbnormal, message);
+    let about = || world.bound_claim(pv).map_or_else(|| pv.to_reference(), |claim| claim.reference.to_reference());
+    let abnormal = |message| Action::Wait(Notice { about: about(), reason: Reason::VolumeConditionAbnormal, message });
     let Some(site) = pv.site() else { return abnormal(damaged_annotations()) };
     let uncommitted = stored.is_some_and(|volume| volume.state == VolumeState::Prepared);
     match (world.reach(site), stored) {
         (Ok(_), _) if uncommitted => Action::Commit(pv.clone(), site.clone()),
         (Err(why), _) if uncommitted => abnormal(format!("the volume has no path yet: {why}")),
         // A volume that has its path needs no agent.
-        (Err(_), _) => Action::Nothing,
+        (Err(_), _) if world.nodes.contains_key(&site.node) && world.agent(&site.node).is_err() => Action::Nothing,
+        (Err(why), _) => abnormal(unreachable(world, pv, site, why)),
         (Ok(pool), None) => abnormal(format!(
             "the volume is not in pool {} on node {}: restore its folder, or delete the claim",
             pool.path, site.node
@@ -149,8 +189,15 @@ fn serve(world: &World, pv: &Pv, stored: Option<&Stored>) -> Action {
     }
 }
 
+fn unreachable(world: &World, pv: &Pv, site: &Site, why: String) -> String {
+    match world.moved_to(site) {
+        Some(node) => format!("{why}. Node {node} has the disk: to use it there, run kubectl berth adopt {}", pv.id),
+        None => why,
+    }
+}
+
 /// A volume whose claim has given it up.
-fn release(world: &World, pv: &Pv, stored: Option<&Stored>) -> Action {
+fn release(world: &World, pv: &Pv, stored: Option<&Stored>, now: Now) -> Action {
     let past_return = stored.is_some_and(|volume| volume.state == VolumeState::Wiping);
     let policy = if pv.keep || pv.kept_by_claim { "Retain" } else { pv.reclaim_policy.as_str() };
     let unsupported = |reason| {
@@ -166,9 +213,25 @@ fn release(world: &World, pv: &Pv, stored: Option<&Stored>) -> Action {
     }
     let blocked = |why| wait(pv, Reason::VolumeFailedDelete, format!("the volume is not wiped yet: {why}"));
     let Some(site) = pv.site() else { return blocked(damaged_annotations()) };
-    match world.reach(site).err().or_else(|| obstacle(pv, stored?)) {
-        Some(why) => blocked(why),
-        None => Action::Reclaim(pv.clone(), site.clone()),
+    if let Some(why) =
+        world.reach(site).err().map(|why| unreachable(world, pv, site, why)).or_else(|| obstacle(pv, stored?))
+    {
+        return blocked(why);
+    }
+    let holds_data = stored.is_some_and(|volume| volume.state == VolumeState::Committed);
+    let delay = world.cleanup_of(pv).filter(|_| holds_data).map_or(Duration::ZERO, |cleanup| cleanup.delay());
+    // Kubernetes rounds the time down to a second.
+    let released_for = pv.phase_since.map(|since| age(since, now.time).saturating_sub(Duration::from_secs(1)));
+    match delay.saturating_sub(released_for.unwrap_or(now.released_for)) {
+        Duration::ZERO => Action::Reclaim(pv.clone(), site.clone()),
+        left => {
+            let delay = humantime::format_duration(delay);
+            let message = format!(
+                "the volume is wiped {delay} after its release: to keep it, run kubectl berth undelete {}",
+                pv.id
+            );
+            Action::Delay(Notice { about: pv.to_reference(), reason: Reason::VolumeDeleteDelayed, message }, left)
+        }
     }
 }
 
@@ -178,7 +241,8 @@ fn obstacle(pv: &Pv, volume: &Stored) -> Option<String> {
         (VolumeState::Frozen | VolumeState::Unspecified, _) => Some(format!("it is frozen: {}", volume.problem)),
         (_, Some(owner)) if *owner != pv.uid => Some(format!(
             "it was made for a PersistentVolume with UID {owner}, and this one may come from a backup. Berth will \
-             not wipe it: to drop this object and keep the data, set its reclaim policy to Retain"
+             not wipe or grow it until it is adopted: run kubectl berth adopt {}",
+            pv.id
         )),
         _ => None,
     }

@@ -1,61 +1,34 @@
 //! The watches that fill the world. Objects are trimmed as they arrive, so not even a relist holds them whole.
 
-use std::{collections::HashSet, fmt::Debug, hash::Hash, pin::pin, sync::Arc};
+mod follow;
 
-use berth_shared::text;
-use futures::{
-    FutureExt, StreamExt,
-    future::{BoxFuture, join_all, pending, select_all},
-};
-use kube::{
-    Api, Resource,
-    api::ObjectMeta,
-    core::DeserializeGuard,
-    runtime::{
-        WatchStreamExt,
-        watcher::{self, Event},
-    },
-};
-use serde::de::DeserializeOwned;
-use tokio::sync::{oneshot, watch};
+use std::sync::Arc;
+
+pub use follow::Freshness;
+use follow::{Kind, Selection, Watch};
+use futures::future::select_all;
+use kube::{api::ObjectMeta, core::DeserializeGuard};
 
 use crate::{
     api::{
         LocalStorage,
-        names::{PAUSE, PROVISIONER, WIPE_JOB_PREFIX, k8s},
+        names::{PAUSE, PROVISIONER, WIPE_JOB_PREFIX, k8s, ledger},
     },
     context::Context,
-    model::{AgentPod, Capacity, Claim, Class, Node, Pod, Pv, Reach, WipeJob, Workload, WorkloadKind},
+    model::{AgentPod, Capacity, Claim, Class, Ledger, Node, Pod, Pv, Reach, WipeJob, Workload, WorkloadKind},
     world::World,
 };
 
-/// A watch is started anew this often, which bounds how long one that died silently goes unnoticed.
-const RENEW_SECONDS: u32 = 60;
-
-/// How one kind of object is kept in the world.
-struct Kind<K, Key, T> {
-    key: fn(&ObjectMeta) -> Option<Key>,
-    trim: fn(K) -> Option<T>,
-    set: fn(&mut World, Key, Option<T>),
-    keys: fn(&World) -> Vec<Key>,
-}
-
-/// A watch, and the signal that it has listed everything once.
-type Watch<'a> = (BoxFuture<'a, ()>, oneshot::Receiver<()>);
-
-/// Watches until dropped, and sets `listed` once every kind has been listed.
-pub async fn run(context: Arc<Context>, listed: watch::Sender<bool>) {
-    let (watches, signals): (Vec<_>, Vec<_>) = all(&context).into_iter().unzip();
-    let announce = join_all(signals).map(|_| listed.send_replace(true));
-    tokio::select! {
-        _ = select_all(watches) => {}
-        () = announce.then(|_| pending()) => {}
-    }
+/// Watches until dropped.
+pub async fn run(context: Arc<Context>, freshness: Freshness) {
+    let watches: Vec<_> = all(&context).into_iter().map(|watch| watch(&freshness)).collect();
+    freshness.set(follow::START, None);
+    select_all(watches).await;
 }
 
 fn all(context: &Context) -> Vec<Watch<'_>> {
     let Context { kubernetes, options, .. } = context;
-    let every = watcher::Config::default;
+    let every = Selection::default;
     let name = |meta: &ObjectMeta| meta.name.clone();
     let mut watches = vec![
         Kind { key: name, trim: readable, set: World::set_storage, keys: |w| w.storages.keys().cloned().collect() }
@@ -116,6 +89,17 @@ fn all(context: &Context) -> Vec<Watch<'_>> {
             keys: |world| world.agent_pods.keys().cloned().collect(),
         }
         .watch(context, kubernetes.within(&options.namespace), every().labels(&options.agent_selector)),
+        Kind {
+            key: |_| Some(()),
+            trim: |map| Some(Ledger::from_object(map)),
+            set: World::set_ledger,
+            keys: |_| vec![()],
+        }
+        .watch(
+            context,
+            kubernetes.within(&options.namespace),
+            every().fields(&format!("metadata.name={}", ledger::NAME)),
+        ),
     ];
     // The right to Jobs exists only with the switch.
     if options.wipe_job_pod.is_some() {
@@ -159,44 +143,4 @@ fn readable(storage: DeserializeGuard<LocalStorage>) -> Option<LocalStorage> {
     let mut storage = storage.0.inspect_err(complain).ok()?;
     (storage.metadata.managed_fields, storage.metadata.annotations) = (None, None);
     Some(storage)
-}
-
-impl<K, Key, T> Kind<K, Key, T>
-where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
-    Key: Hash + Eq + Clone + Send + 'static,
-    T: 'static,
-{
-    fn watch(self, context: &Context, api: Api<K>, config: watcher::Config) -> Watch<'_> {
-        let (listed, has_listed) = oneshot::channel();
-        let watch = async move {
-            let (mut listed, mut unseen) = (Some(listed), HashSet::new());
-            let mut events =
-                pin!(watcher::watcher(api, config.page_size(250).timeout(RENEW_SECONDS)).default_backoff());
-            while let Some(event) = events.next().await {
-                match event {
-                    Ok(Event::Init) => unseen = (self.keys)(&context.cache.read()).into_iter().collect(),
-                    Ok(Event::InitApply(object) | Event::Apply(object)) => {
-                        let Some(key) = (self.key)(object.meta()) else { continue };
-                        unseen.remove(&key);
-                        let trimmed = (self.trim)(object);
-                        context.cache.update(|world| (self.set)(world, key, trimmed));
-                    }
-                    Ok(Event::Delete(object)) => {
-                        let Some(key) = (self.key)(object.meta()) else { continue };
-                        context.cache.update(|world| (self.set)(world, key, None));
-                    }
-                    Ok(Event::InitDone) => {
-                        let gone = std::mem::take(&mut unseen);
-                        context.cache.update(|world| gone.into_iter().for_each(|key| (self.set)(world, key, None)));
-                        listed.take().map(|listed| listed.send(()));
-                    }
-                    Err(error) => {
-                        tracing::warn!(kind = &*K::kind(&()), error = text::chain(&error), "the watch failed")
-                    }
-                }
-            }
-        };
-        (watch.boxed(), has_listed)
-    }
 }

@@ -1,0 +1,70 @@
+//! Granting an admin's wish for a volume: binding it to a claim again, or wiping an orphan.
+
+use berth_shared::{
+    ids::Uid,
+    proto::{self, clean_request::Condition},
+};
+use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::api::PostParams;
+use serde_json::json;
+
+use super::{Error, Outcome, Task, decide::Adoption, reclaim::clean_request};
+use crate::{
+    api::names::{self, k8s},
+    events::Reason,
+    model::{Node, Pv, Site},
+};
+
+impl Task {
+    pub(super) async fn retain(&self, pv: &Pv) -> Result<Outcome, Error> {
+        let change = json!({
+            "metadata": {"resourceVersion": pv.resource_version},
+            "spec": {"persistentVolumeReclaimPolicy": "Retain"},
+        });
+        self.write("set the PersistentVolume to Retain", self.patch_pv(change)).await.map(|_| Outcome::Written)
+    }
+
+    pub(super) async fn adopt(&self, step: &Adoption) -> Result<Outcome, Error> {
+        match step {
+            Adoption::Drop(pv, under_claim) => {
+                let may_go =
+                    *under_claim || self.live_claim(pv.claim.as_ref()).await?.is_none_or(|c| !c.is_bound_to(&pv.id));
+                if may_go && self.write("delete the old PersistentVolume", self.delete_pv(pv)).await? {
+                    // A bound claim is Lost until the new one takes this one's place.
+                    let finalizers = [names::FINALIZER, k8s::PV_PROTECTION];
+                    let change =
+                        json!({"metadata": {"uid": pv.uid, "$deleteFromPrimitiveList/finalizers": finalizers}});
+                    self.write("release the old PersistentVolume", self.patch_pv(change)).await?;
+                }
+            }
+            Adoption::Create(_, manifest) => {
+                let api = self.context.kubernetes.all::<PersistentVolume>();
+                self.write("save the adopted PersistentVolume", api.create(&PostParams::default(), manifest)).await?;
+            }
+            Adoption::Swap(pv, site, previous, claim) => {
+                let (previous_pv_uid, claim) = (previous.to_string(), claim.to_proto());
+                let message =
+                    format!("adopted for the claim {}/{}, with the policy Retain", claim.namespace, claim.name);
+                let request = proto::CommitRequest { previous_pv_uid, claim: Some(claim), ..pv.commit_request(site) };
+                self.context.links.get(&site.node)?.commit(request).await?;
+                self.context.events.tell(pv.to_reference(), Reason::VolumeAdopted, message);
+                return Ok(Outcome::Done);
+            }
+        }
+        Ok(Outcome::Written)
+    }
+
+    /// The agent wipes only if the record still has `owner`, so an adoption that came first stands.
+    pub(super) async fn purge(&self, site: &Site, owner: &Uid) -> Result<Outcome, Error> {
+        if self.live_pv().await?.is_some_and(|pv| pv.site().is_none_or(|named| named.pool == site.pool)) {
+            return Err(Error::Other(format!("PersistentVolume {} names the disk, so it is not wiped", self.id)));
+        }
+        let request = clean_request(&self.id, site, Condition::PvUid(owner.to_string()));
+        let message = match self.context.links.get(&site.node)?.clean(request).await? {
+            Some(hindrance) => format!("began to wipe the orphan {}; {hindrance}", self.id),
+            None => format!("wiped the orphan {}", self.id),
+        };
+        self.context.events.tell(Node::reference(&site.node), Reason::VolumeDelete, message);
+        Ok(Outcome::Written)
+    }
+}

@@ -1,0 +1,115 @@
+//! Taking a volume back: released, retained, orphaned or restored.
+
+use serde_json::{Value, json};
+
+use crate::{
+    api::*,
+    disk::{Disk, unmount},
+    objects::{self, Pv, with},
+    scene::Scene,
+    support::until,
+};
+
+fn set_delete(pv: &Pv) {
+    patch(&pv.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
+}
+
+#[test]
+fn a_released_volume_can_be_taken_back_until_its_delay_is_over() {
+    let scene = Scene::shared("undelete");
+    scene.storage(3, json!({"cleanup": {"delay": "1h"}}));
+    let [saved, doomed] = ["saved", "doomed"].map(|claim| scene.volume_on("node-1", claim));
+    for (claim, pv) in [("saved", &saved), ("doomed", &doomed)] {
+        delete(&scene.claim_url(claim));
+        await_event(&pv.0, "VolumeDeleteDelayed", "1h after");
+    }
+    let back = scene.readopt("node-1", &saved, "saved");
+    assert_eq!(back.0["spec"]["persistentVolumeReclaimPolicy"], "Retain");
+    assert!(doomed.is_intact());
+
+    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "2s"}}}));
+    await_gone(&doomed.url());
+    assert!(doomed.is_wiped() && back.is_intact());
+    set_delete(&back);
+    scene.reclaim("saved", &back);
+}
+
+#[test]
+fn a_retained_volume_and_an_orphan_are_adopted_or_purged_once() {
+    let scene = Scene::shared("orphans");
+    scene.storage(3, json!({"storageClass": {"reclaimPolicy": "Retain"}}));
+    let [retained, orphan, junk] = ["retained", "orphan", "junk"].map(|claim| scene.volume_on("node-2", claim));
+    delete(&scene.url("persistentvolumeclaims"));
+    [&orphan, &junk].into_iter().for_each(|pv| delete(&pv.url()));
+    let node = json!({"metadata": {"uid": "node-2"}});
+    await_event(&node, "VolumeOrphaned", &format!("purge.storage.berth.dev/{}={}", junk.name(), junk.uid()));
+
+    scene.adopt("node-2", &orphan, "No/Such Claim", "x");
+    await_event(&node, "VolumeFailedAdopt", &orphan.name());
+    let adopted = [(&retained, "first"), (&orphan, "second")].map(|(pv, claim)| scene.readopt("node-2", pv, claim));
+    scene.add_pod(objects::pod("reader", &["first", "second"]));
+    scene.await_running("reader");
+    assert_eq!(
+        scene.exec("reader", "cat /first/precious /second/precious"),
+        format!("{}\n{}", retained.name(), orphan.name())
+    );
+
+    // The tokens that the adoptions have spent neither adopt nor purge again.
+    delete(&scene.url("pods/reader"));
+    delete(&scene.claim_url("second"));
+    delete(&orphan.url());
+    await_gone(&orphan.url());
+    let purge =
+        |pv: &Pv, token| annotate(&node_url("node-2"), &format!("purge.storage.berth.dev/{}", pv.name()), token);
+    let tokens = [orphan.uid(), junk.uid()];
+    purge(&orphan, Some(&tokens[0]));
+    purge(&junk, Some(&tokens[1]));
+    until("the purged orphan is wiped", || junk.is_wiped(), |wiped| *wiped);
+    [&orphan, &junk].into_iter().for_each(|pv| purge(pv, None));
+    assert!(adopted.iter().all(Pv::is_intact) && get(&orphan.url()).is_null());
+}
+
+#[test]
+fn a_restored_pv_and_claim_are_adopted_in_place() {
+    let scene = Scene::shared("backup");
+    scene.storage(3, json!({"storageClass": {"reclaimPolicy": "Retain"}}));
+    let old = scene.volume_on("node-3", "data");
+    delete(&scene.claim_url("data"));
+    delete(&old.url());
+    await_gone(&old.url());
+    let fresh = json!({"uid": null, "resourceVersion": null});
+    let spec = json!({"persistentVolumeReclaimPolicy": "Delete", "claimRef": fresh});
+    create(PVS, with(old.0.clone(), json!({"metadata": fresh, "spec": spec})));
+    let claim =
+        scene.add_claim(with(objects::claim("data", &scene.name, "1Mi"), json!({"spec": {"volumeName": old.name()}})));
+    let restored = scene.await_bound("data");
+    await_event(&claim, "VolumeConditionAbnormal", "backup");
+
+    scene.adopt("node-3", &old, "data", &old.uid());
+    await_event(&restored.0, "VolumeAdopted", "data");
+    assert_eq!(get(&old.url())["spec"]["persistentVolumeReclaimPolicy"], "Retain");
+    assert!(old.is_intact());
+    set_delete(&restored);
+    scene.reclaim("data", &restored);
+}
+
+#[test]
+fn a_claim_follows_its_disk_to_another_node() {
+    let scene = Scene::shared("moved");
+    let (disk, from, to) = (Disk::new(&scene, "a", 32), format!("{}/a", scene.disk()), format!("{}/b", scene.disk()));
+    disk.mount("node-1", &from);
+    scene.storage(1, json!({"localPath": [format!("{}/*", scene.disk())]}));
+    let old = scene.volume_on("node-1", "data");
+    let claim = get(&scene.claim_url("data"));
+    unmount("node-1", &from);
+    disk.mount("node-2", &to);
+    await_event(&claim, "VolumeConditionAbnormal", "Node node-2 has the disk");
+
+    scene.adopt("node-2", &old, "data", &old.uid());
+    let is_moved = |pv: &Value| pv["metadata"]["annotations"]["storage.berth.dev/node"] == "node-2";
+    Pv(until("the PV has moved", || get(&old.url()), is_moved)).await_recorded();
+    scene.add_pod(objects::pod("reader", &["data"]));
+    assert_eq!(scene.node_of("reader"), "node-2");
+    assert_eq!(scene.exec("reader", "cat /data/precious"), old.name());
+    assert_eq!(get(&scene.claim_url("data"))["metadata"]["uid"], claim["metadata"]["uid"]);
+}

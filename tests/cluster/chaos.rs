@@ -1,0 +1,235 @@
+//! Pods write checksummed data on all layouts while processes, nodes, disks and the API server fail.
+//!
+//! `BERTH_CHAOS` is a seed, a number of volume lives and a number of faults. The seed fixes the faults and their order,
+//! not the moments at which they strike.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    api::*,
+    disk::{self, Disk},
+    loops::Loop,
+    objects::{self, IMAGE, with},
+    scene::Scene,
+    support::{attempt, eventually, from_harness, run, until},
+};
+
+const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
+const LAYOUTS: [&str; 4] = ["directory", "image", "dedicated", "device"];
+const FAULTS: [&str; 6] =
+    ["agent killed", "leader killed", "power cut", "network cut", "disk unmounted", "API server killed"];
+const TENANTS: usize = 6;
+/// How long one step of a life may take, however many faults come in a row.
+const STUCK_AFTER: Duration = Duration::from_secs(900);
+
+/// It may be run again after a power cut, so only a volume that has another's name on it is an error.
+const WRITE: &str = r#"
+for file in /directory/data /image/data /dedicated/data /raw; do
+  found=$(head -c 64 $file 2>/dev/null | tr -d '\0' | head -n 1)
+  [ -z "$found" ] || [ "$found" = "$0" ] || exit 42
+  yes "$0" | head -c 1048576 | dd of=$file bs=64k conv=fsync,notrunc 2>/dev/null || exit 1
+done
+sync /directory /image /dedicated || exit 1"#;
+const READ: &str = r#"
+for file in /directory/data /image/data /dedicated/data /raw; do
+  [ "$(head -c 1048576 $file | md5sum)" = "$(yes "$0" | head -c 1048576 | md5sum)" ] || exit 42
+done"#;
+
+/// Asks until the answer holds, through outages of the API server.
+fn persist(method: &str, url: &str, body: &Value, holds: impl Fn(&Result<Value, (u16, String)>) -> bool) -> Value {
+    let start = Instant::now();
+    loop {
+        let answer = send(method, url, body);
+        if holds(&answer) {
+            return answer.unwrap_or_default();
+        }
+        assert!(start.elapsed() < STUCK_AFTER, "stuck at {method} {url}: {answer:#?}");
+        sleep(Duration::from_millis(300));
+    }
+}
+
+fn write(method: &str, url: &str, body: &Value) {
+    persist(method, url, body, |answer| matches!(answer, Ok(_) | Err((404 | 409, _))));
+}
+
+/// Runs a script to its end on a life's four volumes.
+fn run_pod(namespace: &str, life: &str, script: &str) {
+    let claims = LAYOUTS.map(|layout| format!("{life}-{layout}"));
+    let mut pod = objects::pod(life, &claims.each_ref().map(String::as_str));
+    let mounts = LAYOUTS
+        .iter()
+        .zip(&claims)
+        .take(3)
+        .map(|(layout, claim)| json!({"name": claim, "mountPath": format!("/{layout}")}));
+    pod["spec"]["containers"][0] = json!({
+        "name": "main",
+        "image": IMAGE,
+        "command": ["sh", "-c", script, life],
+        "volumeMounts": mounts.collect::<Vec<_>>(),
+        "volumeDevices": [{"name": claims[3], "devicePath": "/raw"}],
+    });
+    let (pod, pods) =
+        (with(pod, json!({"spec": {"restartPolicy": "Never"}})), format!("/api/v1/namespaces/{namespace}/pods"));
+    for _ in 0..20 {
+        write("POST", &pods, &pod);
+        let has_ended = |pod: &Value| matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+        let url = format!("{pods}/{life}");
+        let ended =
+            persist("GET", &url, &Value::Null, |pod| pod.as_ref().map_or_else(|(code, _)| *code == 404, has_ended));
+        assert_ne!(
+            ended["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"], 42,
+            "wrong bytes: {ended:#}"
+        );
+        write("DELETE", &url, &Value::Null);
+        persist("GET", &url, &Value::Null, |pod| matches!(pod, Err((404, _))));
+        if ended["status"]["phase"] == "Succeeded" {
+            return;
+        }
+    }
+    panic!("the pod of {life} keeps failing");
+}
+
+fn live(namespace: &str, life: &str) {
+    let claims = format!("/api/v1/namespaces/{namespace}/persistentvolumeclaims");
+    for layout in LAYOUTS {
+        let claim = objects::claim(&format!("{life}-{layout}"), &format!("{namespace}-{layout}"), "8Mi");
+        let mode = if layout == "device" { "Block" } else { "Filesystem" };
+        write("POST", &claims, &with(claim, json!({"spec": {"volumeMode": mode}})));
+    }
+    run_pod(namespace, life, WRITE);
+    let growth = json!({"spec": {"resources": {"requests": {"storage": "9Mi"}}}});
+    persist("PATCH", &format!("{claims}/{life}-directory"), &growth, Result::is_ok);
+    run_pod(namespace, life, READ);
+    LAYOUTS.iter().for_each(|layout| write("DELETE", &format!("{claims}/{life}-{layout}"), &Value::Null));
+}
+
+fn strike(fault: &str, node: &str, disk: &str, length: Duration) {
+    let cluster = |words: &[&str]| drop(run(&mut harness(words)));
+    let kill = |pod: Value| {
+        let id = pod["status"]["containerStatuses"][0]["containerID"].as_str()?.trim_start_matches("containerd://");
+        let node = pod["spec"]["nodeName"].as_str()?;
+        attempt(&mut harness(&["node", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", id])).ok()
+    };
+    let mount = format!("mount --all --fstab {}/{node}/fstab", from_harness("BERTH_CLUSTER"));
+    match fault {
+        "agent killed" => eventually("an agent is killed", || kill(agent_pod(node)).is_some()),
+        "leader killed" => {
+            eventually("the leader is killed", || kill(get(&format!("{BERTH_PODS}/{}", leader()))).is_some())
+        }
+        "power cut" | "network cut" => {
+            let [fail, mend] = if fault == "power cut" { ["off", "on"] } else { ["cut", "join"] };
+            cluster(&[fail, node]);
+            sleep(length);
+            cluster(&[mend, node]);
+        }
+        "disk unmounted" => _ = on_node(node, &format!("umount --lazy {disk}; sleep {}; {mount}", length.as_secs())),
+        _ => {
+            cluster(&["signal", "control-plane", "kube-apiserver", "KILL"]);
+            eventually("the API server is back", || {
+                send("GET", LEDGER.trim_end_matches("/berth-nodes"), &Value::Null).is_ok()
+            });
+        }
+    }
+}
+
+/// Gives each node its disks, which it mounts at boot, and its devices.
+fn equip(scene: &Scene) -> Vec<Loop> {
+    let (top, cluster, mut devices) = (scene.disk(), from_harness("BERTH_CLUSTER"), Vec::new());
+    for node in NODES {
+        let mut fstab = String::new();
+        for (name, mib) in
+            [("directory", 128), ("image", 128), ("dedicated-0", 24), ("dedicated-1", 24), ("dedicated-2", 24)]
+        {
+            let (disk, at) = (Disk::new(scene, &format!("{node}-{name}"), mib), format!("{top}/{name}"));
+            disk.mount(node, &at);
+            fstab += &format!("{} {at} ext4 loop 0 0\n", disk.file);
+        }
+        let path = format!("{cluster}/{node}/fstab");
+        fs::write(&path, fstab).unwrap();
+        scene.finally(move || drop(fs::remove_file(path)));
+        scene.finally_run(harness(&["node", node, "sh", "-c", &format!("rm {top}/device-*")]));
+        for n in 0..3 {
+            let device = Loop::new(format!("{cluster}/{}-{node}-{n}", scene.name).as_ref(), 8);
+            on_node(node, &format!("ln -s {} {top}/device-{n}", device.node));
+            devices.push(device);
+        }
+    }
+    for (name, layout) in LAYOUTS.into_iter().zip(["Directory", "Image", "Dedicated", "Device"]) {
+        scene.own(
+            STORAGES,
+            scene.storage_object(&format!("{}-{name}", scene.name), disk::spec(layout, &format!("{top}/{name}*"))),
+        );
+    }
+    devices
+}
+
+#[test]
+fn no_byte_is_lost_nothing_leaks_and_nothing_is_stuck() {
+    let plan = std::env::var("BERTH_CHAOS").unwrap_or("1 48 6".into());
+    let plan: Vec<usize> = plan.split(' ').map(|number| number.parse().expect("a seed, lives and faults")).collect();
+    let (mut random, lives, faults) = (fastrand::Rng::with_seed(plan[0] as u64), plan[1], plan[2]);
+    let scene = Scene::alone("chaos");
+    scene.finally(await_berth);
+    let (devices, namespace, started) = (equip(&scene), scene.name.as_str(), Instant::now());
+
+    let (begun, struck, mut tally) = (AtomicUsize::new(0), AtomicUsize::new(0), BTreeMap::<_, usize>::new());
+    thread::scope(|scope| {
+        let tenant = || {
+            while begun.load(SeqCst) < lives || struck.load(SeqCst) < faults {
+                live(namespace, &format!("life-{}", begun.fetch_add(LAYOUTS.len(), SeqCst)));
+            }
+        };
+        let tenants: Vec<_> = (0..TENANTS).map(|_| scope.spawn(tenant)).collect();
+        let mut deck = Vec::new();
+        let dealt = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            for n in 0..faults {
+                // The faults are spread evenly over the lives, and each kind has its turn.
+                while begun.load(SeqCst) < n * lives / faults && tenants.iter().all(|tenant| !tenant.is_finished()) {
+                    sleep(Duration::from_millis(100));
+                }
+                if deck.is_empty() {
+                    deck = FAULTS.to_vec();
+                    random.shuffle(&mut deck);
+                }
+                let (fault, node) = (deck.pop().unwrap(), NODES[random.usize(..3)]);
+                let disk = format!("{}/{}", scene.disk(), ["directory", "image", "dedicated-0"][random.usize(..3)]);
+                sleep(Duration::from_millis(random.u64(..3000)));
+                println!("{:>5} s, {} lives: {fault}, {node}", started.elapsed().as_secs(), begun.load(SeqCst));
+                strike(
+                    fault,
+                    node,
+                    &disk,
+                    Duration::from_secs(random.u64(1..if fault == "network cut" { 25 } else { 6 })),
+                );
+                *tally.entry(fault).or_default() += 1;
+            }
+        }));
+        struck.store(faults, SeqCst);
+        dealt.unwrap();
+    });
+
+    let is_own = |pv: &Value| text(&pv["spec"]["storageClassName"]).starts_with(namespace);
+    until("every PV is gone", || list(PVS).into_iter().filter(is_own).collect::<Vec<_>>(), Vec::is_empty);
+    for node in NODES {
+        let left = format!(
+            "find {} -name 'pvc-*' -o -name data; losetup --list | grep -F {namespace} | grep /image || true",
+            scene.disk()
+        );
+        until("nothing has leaked", || on_node(node, &left), String::is_empty);
+    }
+    assert!(devices.iter().all(Loop::is_zeroed));
+    for layout in LAYOUTS {
+        let is_whole =
+            |status: &Value| status["volumes"] == 0 && status["nodes"]["ready"] == 3 && status["problems"] == json!([]);
+        until("all is free again", || get(&format!("{STORAGES}/{namespace}-{layout}"))["status"].take(), is_whole);
+    }
+    println!("{} volume lives and {faults} faults in {} s: {tally:?}", begun.into_inner(), started.elapsed().as_secs());
+}

@@ -1,0 +1,117 @@
+//! What Berth itself rests on: its leader, its certificates, the API server and etcd.
+
+use serde_json::{Value, json};
+
+use crate::{
+    api::*,
+    objects::claim_on,
+    scene::Scene,
+    support::{eventually, run, seconds, until},
+};
+
+const SECRETS: &str = "/api/v1/namespaces/berth-system/secrets";
+
+fn controllers() -> Vec<Value> {
+    list(&format!("{BERTH_PODS}?labelSelector=app.kubernetes.io/name=berth-controller"))
+}
+
+/// The seconds until another leader has bound a claim: after a clean stop, and after a death that nothing announces.
+pub fn hand_over(scene: &Scene, round: usize) -> [f64; 2] {
+    ["SIGTERM", "SIGSTOP"].map(|way| {
+        await_berth();
+        let (old, claim) = (leader(), format!("{}-{round}", way.to_lowercase()));
+        signal(&get(&format!("{BERTH_PODS}/{old}")), way);
+        let took = seconds(|| {
+            scene.add_claim(claim_on("node-1", &claim, &scene.name));
+            scene.await_bound(&claim)
+        });
+        assert!(way == "SIGTERM" || leader() != old);
+        delete(&format!("{BERTH_PODS}/{old}?gracePeriodSeconds=1"));
+        await_gone(&format!("{BERTH_PODS}/{old}"));
+        took
+    })
+}
+
+#[test]
+fn another_leader_serves_claims_when_one_stops_or_dies() {
+    let scene = Scene::alone("handover");
+    scene.finally(await_berth);
+    scene.storage(3, json!({}));
+    hand_over(&scene, 0);
+    assert_eq!(scene.volumes_in("node-1", &scene.pool()).len(), 2);
+}
+
+#[test]
+fn the_ca_is_rotated_with_no_restart_also_past_a_node_that_is_away() {
+    let scene = Scene::alone("rotation");
+    scene.finally(await_berth);
+    scene.storage(3, json!({}));
+    let issued = || get(&format!("{SECRETS}/berth-agent-tls"))["data"]["ca.crt"].take();
+    let mounted = |node: &str| {
+        let pod = text(&agent_pod(node)["metadata"]["uid"]);
+        on_node(node, &format!("base64 -w0 /var/lib/kubelet/pods/{pod}/volumes/kubernetes.io~secret/tls/ca.crt"))
+    };
+    let processes =
+        || ["node-1", "node-2"].map(|node| agent_pod(node)["status"]["containerStatuses"][0]["containerID"].take());
+    let (before, first) = (processes(), issued());
+
+    // A kubelet that stands still brings its agent no new certificate.
+    run(&mut harness(&["signal", "node-2", "kubelet", "STOP"]));
+    scene.finally_run(harness(&["signal", "node-2", "kubelet", "CONT"]));
+    for _ in 0..2 {
+        let old = issued();
+        annotate(&format!("{SECRETS}/berth-ca"), "rotate", Some("true"));
+        until("there is a new CA", issued, |new| *new != old);
+    }
+    // A change to a pod makes its kubelet refresh it at once.
+    let agent = format!("{BERTH_PODS}/{}", text(&agent_pod("node-1")["metadata"]["name"]));
+    let mut nudges = 0..;
+    eventually("node-1 has the new CA", || {
+        annotate(&agent, "example.com/nudge", Some(&nudges.next().unwrap().to_string()));
+        mounted("node-1") == issued()
+    });
+    // A new leader makes every connection anew.
+    signal(&get(&format!("{BERTH_PODS}/{}", leader())), "SIGTERM");
+    ["node-1", "node-2"].into_iter().for_each(|node| scene.cycle(node, node));
+    assert_eq!((mounted("node-2"), processes()), (text(&first), before));
+}
+
+#[test]
+fn a_controller_whose_watches_go_silent_is_not_ready() {
+    let scene = Scene::alone("silent");
+    scene.finally(|| install_berth(&[]));
+    install_berth(&["controller.apiTimeout=2s"]);
+    scene.storage(3, json!({}));
+    let standby = controllers().into_iter().find(|pod| pod["metadata"]["name"] != leader()).unwrap();
+    assert!(page_of(&standby, "/readyz").contains("200 OK"));
+    let api_server = |signal| harness(&["signal", "control-plane", "kube-apiserver", signal]);
+    scene.finally_run(api_server("CONT"));
+    run(&mut api_server("STOP"));
+    until("it notices", || page_of(&standby, "/readyz"), |page| page.contains("503") && page.contains("silent"));
+    run(&mut api_server("CONT"));
+    until("it recovers", || page_of(&standby, "/readyz"), |page| page.contains("200 OK"));
+    scene.cycle("node-1", "after");
+}
+
+#[test]
+fn restoring_etcd_to_an_earlier_snapshot_wipes_nothing() {
+    let scene = Scene::alone("etcd");
+    scene.finally(await_berth);
+    scene.storage(3, json!({"cleanup": {"delay": "1h"}}));
+    let [old, undeleted] = ["old", "undeleted"].map(|claim| scene.volume_on("node-1", claim));
+    delete(&scene.claim_url("undeleted"));
+    await_event(&undeleted.0, "VolumeDeleteDelayed", "undelete");
+    run(&mut harness(&["snapshot"]));
+
+    let new = scene.volume_on("node-1", "new");
+    scene.readopt("node-1", &undeleted, "again");
+    run(&mut harness(&["restore"]));
+    assert!(get(&new.url()).is_null() && get(&undeleted.url())["status"]["phase"] == "Released");
+
+    // The restored PV is past its delay, and would wipe a volume that is in use again.
+    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "0s"}}}));
+    await_event(&undeleted.0, "VolumeFailedDelete", "backup");
+    scene.await_status("the newer volume is an orphan", |status| status["orphans"] == 1);
+    scene.cycle("node-1", "after");
+    assert!(old.is_intact() && undeleted.is_intact() && scene.readopt("node-1", &new, "new").is_intact());
+}
