@@ -251,3 +251,17 @@ fn after_a_reinstall_raw_data_is_not_taken_for_blank_and_old_tokens_are_void() {
     }
     assert!(rack.loops.iter().all(|device| device.markers() == 3));
 }
+
+#[test]
+fn a_record_is_void_once_another_node_has_used_the_device() {
+    let rack = Rack::new(&[16]);
+    rack.declare(&[], &[]);
+    let old = rack.occupy(0, "a");
+    let elsewhere = vec![ExpectedDevice { id: old.pool_id.clone(), ..Default::default() }];
+    let request =
+        ConfigureRequest { node: crate::node::NAME.into(), expected_devices: elsewhere, ..Default::default() };
+    crate::support::block_on(rack.client().configure(request)).unwrap();
+    assert_eq!(rack.volumes(), []);
+    assert_eq!(rack.declare(&[], &[])[0].state(), PoolState::LeftAlone);
+    assert!(rack.clean(&old).is_err() && rack.loops[0].markers() == 3);
+}

@@ -55,6 +55,7 @@ impl Rack {
         let expected = |volume: &&Volume| ExpectedDevice {
             id: volume.pool_id.clone(),
             volume: Some((*volume).clone()),
+            block: volume.block,
             ..Default::default()
         };
         let request = ConfigureRequest {

@@ -17,17 +17,21 @@ fn set_delete(pv: &Pv) {
 #[test]
 fn a_released_volume_can_be_taken_back_until_its_delay_is_over() {
     let scene = Scene::shared("undelete");
-    scene.storage(3, json!({"cleanup": {"delay": "1h"}}));
+    scene.storage(3, json!({}));
     let [saved, doomed] = ["saved", "doomed"].map(|claim| scene.volume_on("node-1", claim));
+    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "1h"}}}));
+    scene.await_status("the change is seen", |status| status["observedGeneration"] == 2);
     for (claim, pv) in [("saved", &saved), ("doomed", &doomed)] {
         delete(&scene.claim_url(claim));
         await_event(&pv.0, "VolumeDeleteDelayed", "1h after");
     }
     let back = scene.readopt("node-1", &saved, "saved");
     assert_eq!(back.0["spec"]["persistentVolumeReclaimPolicy"], "Retain");
+    delete(&scene.storage_url());
+    await_gone(&format!("{CLASSES}/{}", scene.name));
     assert!(doomed.is_intact());
 
-    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "2s"}}}));
+    create(STORAGES, scene.storage_object(&scene.name, json!({"cleanup": {"delay": "2s"}})));
     await_gone(&doomed.url());
     assert!(doomed.is_wiped() && back.is_intact());
     set_delete(&back);

@@ -93,7 +93,12 @@ fn everything_converges_when_the_controller_dies_after_each_of_its_steps() {
     let adopted = scene.readopt("node-1", &adopted, "third");
     assert!(adopted.is_intact());
     patch(&adopted.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
-    scene.reclaim("third", &adopted);
+    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "1h"}}}));
+    scene.await_status("the change is seen", |status| status["observedGeneration"] == 2);
+    delete(&scene.claim_url("third"));
+    await_event(&adopted.0, "VolumeDeleteDelayed", "1h");
+    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "0s"}}}));
+    await_gone(&adopted.url());
     assert_eq!(scene.volumes_in("node-1", &scene.pool()), [""; 0]);
 
     let bay = Bay::new(&scene, &[16]);

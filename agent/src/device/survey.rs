@@ -155,7 +155,7 @@ impl<'a> Survey<'a> {
         let is_forgotten =
             |id: &PoolId| self.declaration.is_some_and(|declaration| !declaration.expected.contains_key(id));
         found.retain(|pool| {
-            let is_away = pool.problem.as_ref().is_some_and(|problem| problem.state == PoolState::Missing);
+            let is_away = pool.device.is_none() && !pool.offered;
             !(is_away && pool.id.as_ref().is_some_and(is_forgotten))
         });
         self.cache.contents.retain(|id, _| {

@@ -58,6 +58,8 @@ pub struct Entry {
     pub generation: String,
     /// Set by [`Topology::identify`].
     pub identity: Option<String>,
+    /// Whether reading the identity failed, so that this could be any device.
+    is_unreadable: bool,
 }
 
 impl Entry {
@@ -85,7 +87,10 @@ impl Entry {
         let generation =
             ["diskseq", "../diskseq", "start", "size"].map(|file| attribute(&name, file).unwrap_or_default()).join(" ");
         let (size, read_only) = (Bytes(sectors.saturating_mul(512)), attribute(&name, "ro")? != "0");
-        Ok(Some((number, Self { name, size, read_only, partition, parts, backing, generation, identity: None })))
+        Ok(Some((
+            number,
+            Self { name, size, read_only, partition, parts, backing, generation, identity: None, is_unreadable: false },
+        )))
     }
 }
 
@@ -118,11 +123,12 @@ impl Topology {
             let (dev, name) = (dev.clone(), entry.name.clone());
             let read = move || Ok(identity::read(&dev, &name, number)?);
             let key = (entry.name.clone(), entry.generation.clone());
-            entry.identity = match (entry.partition, before.get(&key)) {
-                (None, _) => read().ok().flatten(),
-                (Some(_), Some(identity)) => Some(identity.clone()),
-                (Some(_), None) => patience.run(&entry.name, read).ok().flatten(),
+            let identity = match (entry.partition, before.get(&key)) {
+                (None, _) => read(),
+                (Some(_), Some(identity)) => Ok(Some(identity.clone())),
+                (Some(_), None) => patience.run(&entry.name, read),
             };
+            (entry.is_unreadable, entry.identity) = (identity.is_err(), identity.ok().flatten());
             known.extend(entry.partition.and(entry.identity.clone()).map(|identity| (key, identity)));
         }
     }
@@ -169,6 +175,18 @@ impl Topology {
                 "{} and {} have the same identity: detach one, or name the multipath device",
                 one.name, other.name
             ))),
+            (None, _)
+                if let Some((_, entry)) =
+                    self.0.iter().find(|(n, entry)| entry.is_unreadable && !self.is_within(**n, owned)) =>
+            {
+                Err(Problem::new(
+                    PoolState::Failed,
+                    format!(
+                        "the device {id} is not attached, unless it is {}, which cannot be read: check the disk",
+                        entry.name
+                    ),
+                ))
+            }
             (None, _) => Err(Problem::new(PoolState::Missing, format!("the device {id} is not attached: attach it"))),
         }
     }

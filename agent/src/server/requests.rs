@@ -83,17 +83,12 @@ pub fn configure(request: proto::ConfigureRequest) -> Result<(Declaration, Order
             continue;
         }
         let record = Record {
-            id: volume.id.parse()?,
-            layout: Layout::Device,
-            size_bytes: Bytes(volume.size_bytes),
             claim: volume.claim.map(claim).transpose()?,
             pv_uid: Some(volume.pv_uid.parse()?),
             block: device.block,
             cleanup: cleanup(device.cleanup.unwrap_or_default())?,
-            enrolment: false,
-            quota: None,
-            sector_bytes: None,
-            wiping: false,
+            fs_type: volume.fs_type,
+            ..Record::new(volume.id.parse()?, Layout::Device, Bytes(volume.size_bytes))
         };
         expected.adopt_token = Some(device.adopt_token).filter(|token| !token.is_empty());
         expected.bound = !device.unbound;
@@ -148,23 +143,11 @@ pub fn prepare(request: proto::PrepareRequest) -> Result<(PoolId, Record, Permis
     let permissions = request.permissions.unwrap_or(Permissions { mode: 0o777, uid: 0, gid: 0 });
     require(permissions.mode <= 0o7777, "mode must be at most 07777")?;
     require(permissions.uid.max(permissions.gid) < u32::MAX, "uid and gid must be below 4294967295")?;
-    let (size_bytes, claim, block) =
-        (proto::Layout::from(layout).round_up(Bytes(request.size_bytes)), Some(claim), request.block);
+    require(matches!(&*request.fs_type, "" | "ext4" | "xfs"), "fs_type must be ext4 or xfs")?;
+    let blank = Record::new(id, layout, proto::Layout::from(layout).round_up(Bytes(request.size_bytes)));
     Ok((
         pool,
-        Record {
-            id,
-            layout,
-            size_bytes,
-            claim,
-            pv_uid: None,
-            block,
-            cleanup,
-            enrolment: false,
-            quota: None,
-            sector_bytes: None,
-            wiping: false,
-        },
+        Record { claim: Some(claim), block: request.block, cleanup, fs_type: request.fs_type, ..blank },
         permissions,
     ))
 }

@@ -1,6 +1,6 @@
 //! What follows from the controller's word on devices: making lost records anew, adopting, enrolling, and keeping links true.
 
-use std::{collections::BTreeSet, io, path::Path};
+use std::{collections::BTreeSet, ffi::CString, io, path::Path};
 
 use berth_shared::{
     ids::{PoolId, VolumeId},
@@ -8,8 +8,8 @@ use berth_shared::{
 };
 
 use crate::{
-    device::{Device, survey},
-    fs::Dir,
+    device::{Device, records::volumes_in, survey},
+    fs::{Dir, remove::remove},
     pool::Pool,
     volume::{
         Volumes,
@@ -58,9 +58,32 @@ pub fn adopt(volumes: &Volumes, orders: &Orders, pools: &[Pool]) {
     }
 }
 
+/// Drops what this node knows of each device that only another node's PersistentVolume names. The device has had a life
+/// elsewhere, so an old record must neither wipe it nor hand it on. Its content is then left alone like any other.
+pub fn void_records(volumes: &Volumes, pools: &[Pool]) {
+    let devices = pools.iter().filter_map(|pool| pool.device.as_ref());
+    for device in devices.filter(|device| device.named_elsewhere && device.named_for.is_empty()).map(Device::id) {
+        let void = || -> io::Result<()> {
+            let Some(folder) = volumes.records.folder(&device)? else { return Ok(()) };
+            volumes.records.set_residue(&device, false)?;
+            for id in volumes_in(&folder)? {
+                let turn = volumes.turn(&id);
+                if let Some(_locked) = folder.child(id.as_str())?.filter(|own| own.try_lock().unwrap_or(false)) {
+                    remove(&folder, &CString::new(id.as_str())?, &Default::default()).and_then(|()| folder.sync())?;
+                    tracing::warn!(%device, volume = %id, "dropped the record, since another node has used the device");
+                }
+                drop(turn);
+                volumes.reread(&(device.clone(), id)).ok();
+            }
+            Ok(())
+        };
+        void().unwrap_or_else(|error| tracing::warn!(%device, %error, "cannot drop the device's old record"));
+    }
+}
+
 /// After a reinstall a node has no records. Where exactly one PersistentVolume names a device, it is the truth.
 pub fn restore_records(volumes: &Volumes, orders: &Orders) {
-    for (id, record, _) in orders.undisputed().filter(|(.., expected)| expected.bound) {
+    for (id, record, _) in orders.undisputed().filter(|(.., expected)| expected.bound && !expected.elsewhere) {
         let restore = || -> io::Result<()> {
             if volumes.records.folder(id)?.is_none() {
                 volumes
@@ -83,17 +106,11 @@ pub fn enrol(volumes: &Volumes, orders: &Orders, pools: &[Pool]) {
         let cleanup =
             orders.cleanups.iter().find(|(storage, _)| *storage == pool.storage).map(|(_, cleanup)| cleanup.clone());
         let record = Record {
-            id: VolumeId::for_enrolment(&device.id()),
-            layout: Layout::Device,
-            size_bytes: device.size,
-            claim: None,
-            pv_uid: None,
             block: true,
             cleanup: Cleanup { by_job: false, ..cleanup.unwrap_or_default() },
             enrolment: true,
-            quota: None,
-            sector_bytes: None,
             wiping: true,
+            ..Record::new(VolumeId::for_enrolment(&device.id()), Layout::Device, device.size)
         };
         // The token is spent first. After a crash here the admin gives the next one, and no token works twice.
         let start = || -> io::Result<()> {

@@ -170,6 +170,7 @@ impl Surveyor {
             tracing::warn!(%error, "cannot mend the links to devices");
         }
         if let Some(orders) = orders {
+            devices::void_records(&self.volumes, &pools);
             devices::adopt(&self.volumes, orders, &pools);
             devices::enrol(&self.volumes, orders, &pools);
         }

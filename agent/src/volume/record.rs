@@ -46,6 +46,8 @@ pub struct Record {
     /// Of an image's loop device. A filesystem can be mounted only with the sector size that it was made with.
     #[serde(default)]
     pub sector_bytes: Option<u32>,
+    #[serde(default)]
+    pub fs_type: String,
     #[serde(skip)]
     pub wiping: bool,
 }
@@ -77,6 +79,24 @@ pub struct Claim {
 }
 
 impl Record {
+    /// An uncommitted one, with nothing else to say.
+    pub fn new(id: VolumeId, layout: Layout, size_bytes: Bytes) -> Self {
+        Self {
+            id,
+            layout,
+            size_bytes,
+            claim: None,
+            pv_uid: None,
+            block: false,
+            cleanup: Cleanup::default(),
+            enrolment: false,
+            quota: None,
+            sector_bytes: None,
+            fs_type: String::new(),
+            wiping: false,
+        }
+    }
+
     /// A record that is damaged or of an unknown version is an error of the kind `InvalidData`.
     pub fn read(folder: &Dir, id: &VolumeId) -> io::Result<Option<Self>> {
         let invalid = |why: &str| Err(io::Error::new(io::ErrorKind::InvalidData, why));
@@ -142,6 +162,7 @@ impl Record {
             pv_uid: self.pv_uid.as_ref().map(ToString::to_string).unwrap_or_default(),
             layout: proto::Layout::from(self.layout).into(),
             block: self.block,
+            fs_type: self.fs_type.clone(),
             size_enforced: self.quota.is_some() || self.layout != Layout::Directory,
             quota: self.quota.map(|quota| match quota {
                 Quota::Project(id) => proto::volume::Quota::ProjectId(id),

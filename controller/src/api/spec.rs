@@ -254,6 +254,14 @@ pub enum QuotaMode {
     Disabled,
 }
 
+impl VolumesSpec {
+    /// The filesystem that the kubelet is to make, if any.
+    pub(crate) fn fs_type_of(&self, block: bool) -> Option<String> {
+        (matches!(self.layout, Layout::Device | Layout::Image) && !block)
+            .then(|| self.fs_type.clone().unwrap_or("ext4".into()))
+    }
+}
+
 impl LocalStorage {
     /// The name of its StorageClass.
     pub fn class_name(&self) -> String {

@@ -1,5 +1,7 @@
 //! Granting an admin's wish for a volume: binding it to a claim again, or wiping an orphan.
 
+use std::time::Duration;
+
 use berth_shared::{
     ids::Uid,
     proto::{self, clean_request::Condition},
@@ -10,8 +12,9 @@ use serde_json::json;
 
 use super::{Error, Outcome, Task, decide::Adoption, reclaim::clean_request};
 use crate::{
+    agents::Hindrance,
     api::names::{self, k8s},
-    events::Reason,
+    events::{Notice, Reason},
     model::{Node, Pv, Site},
 };
 
@@ -59,12 +62,23 @@ impl Task {
         if self.live_pv().await?.is_some_and(|pv| pv.site().is_none_or(|named| named.pool == site.pool)) {
             return Err(Error::Other(format!("PersistentVolume {} names the disk, so it is not wiped", self.id)));
         }
-        let request = clean_request(&self.id, site, Condition::PvUid(owner.to_string()));
-        let message = match self.context.links.get(&site.node)?.clean(request).await? {
-            Some(hindrance) => format!("began to wipe the orphan {}; {hindrance}", self.id),
-            None => format!("wiped the orphan {}", self.id),
+        let cleanup = {
+            let world = self.context.cache.read();
+            let storage = world.reach(site).ok().and_then(|pool| world.storages.get(&pool.storage));
+            storage.map(|storage| storage.spec.cleanup.to_proto(false))
         };
-        self.context.events.tell(Node::reference(&site.node), Reason::VolumeDelete, message);
-        Ok(Outcome::Written)
+        let request =
+            proto::CleanRequest { cleanup, ..clean_request(&self.id, site, Condition::PvUid(owner.to_string())) };
+        let notice = |reason, message| Notice { about: Node::reference(&site.node), reason, message };
+        Ok(match self.context.links.get(&site.node)?.clean(request).await? {
+            Some(Hindrance::Silent) => Outcome::Idle(Some(Duration::ZERO)),
+            Some(hindrance) => {
+                Outcome::Blocked(notice(Reason::VolumeFailedDelete, format!("{}: {hindrance}", self.id)), None)
+            }
+            None => {
+                self.context.events.send(notice(Reason::VolumeDelete, format!("wiped the orphan {}", self.id)));
+                Outcome::Done
+            }
+        })
     }
 }

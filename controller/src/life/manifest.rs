@@ -49,8 +49,8 @@ impl Manifest<'_> {
     fn build(self, reclaim_policy: &str) -> PersistentVolume {
         let Self { storage, class, site, pool_path, hostname, volume, access_modes, claim } = self;
         let layout = Layout::from(volume.layout());
-        let formatted = matches!(layout, Layout::Device | Layout::Image) && !volume.block;
-        let fs_type = formatted.then(|| storage.spec.volumes.fs_type.clone().unwrap_or_else(|| "ext4".into()));
+        let recorded = Some(volume.fs_type.clone()).filter(|fs_type| !fs_type.is_empty());
+        let fs_type = recorded.or_else(|| storage.spec.volumes.fs_type_of(volume.block));
         let annotations = [
             (k8s::PROVISIONED_BY, names::PROVISIONER.to_owned()),
             (names::STORAGE, storage.name_any()),

@@ -156,6 +156,7 @@ impl Task {
             Action::Provision(claim) => ("provision", self.provision(claim).await),
             Action::Commit(pv, site) => ("commit", self.commit(pv, site).await),
             Action::RecordKeep(pv, claim) => ("keep", self.record_keep(pv, claim.as_ref()).await),
+            Action::RecordCleanup(pv, cleanup) => ("keep", self.record_cleanup(pv, cleanup).await),
             Action::RollBack(site, claim) => ("rollback", self.roll_back(site, claim).await),
             Action::Reclaim(pv, site) => ("reclaim", self.reclaim(pv, site).await),
             Action::LetGo(pv) => ("retain", self.let_go(pv).await),
@@ -215,7 +216,7 @@ fn failure(action: &Action, error: &Error) -> Notice {
     let (about, reason) = match action {
         Action::Provision(claim) => (claim.reference.to_reference(), Reason::ProvisioningFailed),
         Action::RollBack(_, claim) => (claim.to_reference(), Reason::ProvisioningCleanupFailed),
-        Action::Commit(pv, _) | Action::RecordKeep(pv, _) | Action::Retain(pv) => {
+        Action::Commit(pv, _) | Action::RecordKeep(pv, _) | Action::RecordCleanup(pv, _) | Action::Retain(pv) => {
             (pv.to_reference(), Reason::VolumeConditionAbnormal)
         }
         Action::Reclaim(pv, _) | Action::LetGo(pv) => (pv.to_reference(), Reason::VolumeFailedDelete),

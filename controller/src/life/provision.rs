@@ -66,6 +66,7 @@ impl Target {
             size_bytes: request.size.0,
             layout: proto::Layout::from(volumes.layout).into(),
             block: request.block,
+            fs_type: volumes.fs_type_of(request.block).unwrap_or_default(),
             cleanup: Some(storage.spec.cleanup.to_proto(false)),
             permissions: Some(proto::Permissions {
                 mode: mode.unwrap_or(0o777),

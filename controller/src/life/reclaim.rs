@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Error, Outcome, Task};
 use crate::{
     agents::Hindrance,
-    api::{Layout, names},
+    api::{CleanupSpec, Layout, names},
     events::{Notice, Reason},
     model::{ClaimRef, Phase, Pv, Site, Stored},
 };
@@ -91,6 +91,11 @@ impl Task {
             self.tell_kept(claim);
         }
         Ok(Outcome::Written)
+    }
+
+    pub(super) async fn record_cleanup(&self, pv: &Pv, cleanup: &CleanupSpec) -> Result<Outcome, Error> {
+        let change = json!({"metadata": {"uid": pv.uid, "annotations": {names::CLEANUP: json!(cleanup).to_string()}}});
+        self.write("record the cleanup settings", self.patch_pv(change)).await.map(|_| Outcome::Written)
     }
 
     pub(super) fn tell_kept(&self, claim: &ClaimRef) {

@@ -68,6 +68,7 @@ pub struct Stored {
     path: Box<str>,
     layout: proto::Layout,
     block: bool,
+    fs_type: Box<str>,
     size_enforced: bool,
 }
 
@@ -79,6 +80,7 @@ impl Stored {
             layout: volume.layout(),
             path: volume.path.into(),
             block: volume.block,
+            fs_type: volume.fs_type.into(),
             size_enforced: volume.size_enforced,
             size: Bytes(volume.size_bytes),
             pv_uid: volume.pv_uid.parse().ok(),
@@ -99,6 +101,7 @@ impl Stored {
             size_bytes: self.size.0,
             layout: self.layout.into(),
             block: self.block,
+            fs_type: self.fs_type.to_string(),
             size_enforced: self.size_enforced,
             ..Default::default()
         }

@@ -1,6 +1,6 @@
 //! What each agent is told.
 
-use berth_shared::proto;
+use berth_shared::{ids::PoolId, proto};
 use kube::ResourceExt;
 
 use super::World;
@@ -70,6 +70,7 @@ impl World {
             let volume = proto::Volume {
                 id: pv.id.to_string(),
                 size_bytes: pv.size.0,
+                fs_type: if pv.is_xfs { "xfs".into() } else { String::new() },
                 claim: pv.claim.as_ref().map(|claim| claim.to_proto()),
                 // One that is not bound may come from a backup, and must not gain a say over the data.
                 pv_uid: if pv.phase == Phase::Bound || adopt_token.is_some() {
@@ -104,6 +105,10 @@ impl World {
                 is_unique || twin.is_none()
             })
         })
+    }
+
+    pub fn pvs_on_device(&self, device: &PoolId) -> impl Iterator<Item = &Pv> + use<'_> {
+        self.device_pvs_by_id.get(device.as_str()).filter_map(|id| self.pvs.get(id))
     }
 
     /// As its LocalStorage says now, or else as it said when the volume was made.

@@ -37,7 +37,10 @@ pub fn decide(world: &World, ledger: &Ledger, pv: &Pv, now: Now) -> Option<Actio
     let obstacle = if pv.keep || claim.map_or(pv.kept_by_claim, |claim| claim.keep) {
         Some(format!("Berth leaves it, since it is annotated with {}", names::KEEP))
     } else if world.is_held(ledger, &site.node) {
-        Some("Berth leaves it, since the node is under a maintenance hold".into())
+        Some(format!(
+            "Berth leaves it, since the node is under a maintenance hold: kubectl berth hold --release {} ends that",
+            site.node
+        ))
     } else if claim.is_none() && !matches!(pv.phase, Phase::Released | Phase::Failed) {
         Some(by_hand("It is neither bound nor released, so Berth leaves it"))
     } else if claim.is_some_and(|claim| is_last_member(world, claim, has_shrunk)) {

@@ -14,7 +14,7 @@ pub use orphan::Adoption;
 
 use super::{clock::Now, expand::Growth};
 use crate::{
-    api::names,
+    api::{CleanupSpec, names},
     events::{Notice, Reason},
     model::{Claim, ClaimRef, Phase, Pv, Resize, Site, Stored, Workload, age},
     world::World,
@@ -31,6 +31,8 @@ pub enum Action {
     Commit(Pv, Site),
     /// Record on the PersistentVolume that this claim wants the data kept, or that none does.
     RecordKeep(Pv, Option<Uid>),
+    /// Record these settings on it, so that their delay outlives the LocalStorage.
+    RecordCleanup(Pv, CleanupSpec),
     /// Remove an uncommitted volume, if live reads confirm that nothing wants it.
     RollBack(Site, ClaimRef),
     /// Delete the PersistentVolume, wipe its volume, and drop its finalizer.
@@ -219,11 +221,15 @@ fn release(world: &World, pv: &Pv, stored: Option<&Stored>, now: Now) -> Action 
         return blocked(why);
     }
     let holds_data = stored.is_some_and(|volume| volume.state == VolumeState::Committed);
-    let delay = world.cleanup_of(pv).filter(|_| holds_data).map_or(Duration::ZERO, |cleanup| cleanup.delay());
+    let cleanup = world.cleanup_of(pv).filter(|_| holds_data);
+    let delay = cleanup.map_or(Duration::ZERO, CleanupSpec::delay);
     // Kubernetes rounds the time down to a second.
     let released_for = pv.phase_since.map(|since| age(since, now.time).saturating_sub(Duration::from_secs(1)));
     match delay.saturating_sub(released_for.unwrap_or(now.released_for)) {
         Duration::ZERO => Action::Reclaim(pv.clone(), site.clone()),
+        _ if let Some(cleanup) = cleanup.filter(|cleanup| Some(*cleanup) != pv.cleanup.as_deref()) => {
+            Action::RecordCleanup(pv.clone(), cleanup.clone())
+        }
         left => {
             let delay = humantime::format_duration(delay);
             let message = format!(

@@ -80,6 +80,9 @@ fn next_step(
     if found.stored.is_some() {
         world.reach(&found.site)?;
     }
+    if let Some(other) = world.pvs_on_device(&found.site.pool).find(|other| other.id != *id && found.stored.is_none()) {
+        return Err(format!("PersistentVolume {} names the device: adopt that one, or give it up", other.id));
+    }
     // This comes first, so that no PersistentVolume is removed that cannot be made again.
     let replacement = || manifest(world, id, found, &target, token);
     let Some(pv) = world.pvs.get(id) else { return replacement().map(Some) };
@@ -102,8 +105,13 @@ fn next_step(
         Some(recorded) if is_here && !pv.deleting && (is_fresh || awaits_target || bound.is_some()) => {
             Adoption::Swap(pv.clone(), found.site.clone(), recorded, target.clone())
         }
-        // It is in order, or its agent is about to make the device's record.
-        None if is_here && !pv.deleting && (is_fresh || bound.is_some() && found.stored.is_some()) => return Ok(None),
+        // Its agent is about to make the device's record.
+        None if is_here && !pv.deleting && is_fresh => return Ok(None),
+        None if is_here && bound.is_some() && found.stored.is_some() => {
+            return Err(
+                "its claim has it already: remove the annotation, or it takes effect when that claim goes".into()
+            );
+        }
         _ => replacement().map(|_| Adoption::Drop(pv.clone(), bound.is_some()))?,
     };
     Ok(Some(if pv.reclaim_policy == "Retain" { Action::Adopt(step) } else { Action::Retain(pv.clone()) }))
@@ -154,7 +162,14 @@ pub fn tend(world: &World, id: &VolumeId) -> Option<Action> {
             *node == volume.site.node && matches!(wish, Wish::Purge { token } if is_meant(token))
         })
     };
-    if let Some(volume) = reachable().find(is_wished) {
+    // A wipe that has outlived its PersistentVolume is seen through.
+    let is_unattended = |volume: &&Stored| {
+        volume.state == VolumeState::Wiping
+            && volume.pv_uid.is_some()
+            && world.reach(&volume.site).is_ok()
+            && !world.pvs.contains_key(id)
+    };
+    if let Some(volume) = reachable().find(is_wished).or_else(|| world.stored(id).iter().find(is_unattended)) {
         return Some(Action::Purge(volume.site.clone(), volume.pv_uid.clone()?));
     }
     let volume = reachable().next()?;

@@ -123,6 +123,7 @@ pub fn steps(world: &mut World, leader: usize, id: &VolumeId, action: Action) ->
             vec![Box::new(move |model| model.store.now.pvs.get(&id).is_some_and(|live| live.uid == pv.uid)), commit]
         }
         Action::RecordKeep(pv, claim) => vec![change(&pv, move |pv| pv.kept_by_claim = claim.is_some())],
+        Action::RecordCleanup(pv, cleanup) => vec![change(&pv, move |pv| pv.cleanup = Some(cleanup.clone().into()))],
         Action::RollBack(site, claim) => {
             let clean = clean(&id, &site, Condition::OnlyIfUncommitted(true));
             let is_unwanted = move |model: &mut Model| {
