@@ -47,6 +47,7 @@ check: ## Check formatting, lints, docs, the chart, generated files and links
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --lib --locked
 	shellcheck --external-sources --source-path=SCRIPTDIR --source-path=$(HARNESS) $(SCRIPTS)
 	PATH="$$($(HARNESS)/tools path):$$PATH" helm lint --strict manifests/chart
+	PATH="$$($(HARNESS)/tools path):$$PATH" promtool test rules tests/alerts.yaml
 	$(HARNESS)/generate --check
 	$(HARNESS)/check-links
 

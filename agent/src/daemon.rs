@@ -53,6 +53,7 @@ fn start(options: &Options, registry: &mut Registry, stop: CancellationToken) ->
     ensure!(state_dir.try_lock()?, "another agent is running on this node: install Berth only once");
     let link_roots = Roots([&options.host_roots[..], &options.device_roots].concat());
     let records = Records::open(&state_dir).context("cannot open the devices' records in --state-dir")?;
+    let records = [records, Records::named(&state_dir, "imports").context("cannot open the imports in --state-dir")?];
     let links = Links::create(&options.run_dir).context("cannot make the folder of links in --run-dir")?;
     let inventory = Inventory::new(options.node.clone(), links.0.display().to_string());
     let volumes =
@@ -60,7 +61,7 @@ fn start(options: &Options, registry: &mut Registry, stop: CancellationToken) ->
     let wipes = Wipes::new(volumes.clone(), wiper, WipeMetrics::register(registry), options.max_device_wipes.get());
     let surveyor = Surveyor::new(volumes.clone(), wipes.clone(), state_dir, link_roots)?;
     surveyor.survey(None)?;
-    let (node, metrics) = (options.node.clone(), Metrics::register(registry, volumes.clone()));
+    let (node, metrics) = (options.node.clone(), Metrics::register(registry, wipes.clone()));
     Ok(Service { node, read_only: false, metrics, volumes, wipes, surveyor, calls: TaskTracker::new(), stop })
 }
 

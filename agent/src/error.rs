@@ -29,6 +29,8 @@ pub enum Error {
     NoSpace { path: String, available: Bytes, wanted: Bytes },
     #[error("the volume has a whole disk, which gives {0}: enlarge the disk, or move the data to a larger claim")]
     DiskTooSmall(Bytes),
+    #[error("it cannot be imported: {0}")]
+    NotImportable(String),
     #[error("the pool has no such volume")]
     NoVolume,
     #[error("the volume exists already, with a size of {0}")]
@@ -63,6 +65,7 @@ impl From<Error> for Status {
             | Error::UnknownPool(_)
             | Error::PoolUnusable { .. }
             | Error::NotOffered(_)
+            | Error::NotImportable(_)
             | Error::Wiping => Code::FailedPrecondition,
             Error::NoSpace { .. } | Error::DiskTooSmall(_) => Code::ResourceExhausted,
             Error::NoVolume => Code::NotFound,

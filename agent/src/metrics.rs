@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use berth_shared::{
     metrics::{Gauge, Labels, LiveGauges, seconds},
-    proto::{Pool, PoolState, Volume},
+    proto::{CleanPhase, Pool, PoolState, Volume},
 };
 use prometheus_client::{
     metrics::{family::Family, histogram::Histogram},
@@ -12,7 +12,7 @@ use prometheus_client::{
 };
 use tonic::Code;
 
-use crate::volume::Volumes;
+use crate::wipe::Wipes;
 
 #[derive(Clone)]
 pub struct Metrics {
@@ -20,13 +20,14 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn register(registry: &mut Registry, volumes: Arc<Volumes>) -> Self {
+    pub fn register(registry: &mut Registry, wipes: Arc<Wipes>) -> Self {
         let calls = Family::<Labels, Histogram>::new_with_constructor(seconds);
         registry.register("call_duration_seconds", "Changing gRPC calls, by method and code", calls.clone());
         registry.register_collector(Box::new(LiveGauges(move || {
-            let info = volumes.inventory.lock().info();
+            let info = wipes.info();
             let mut gauges = pool_gauges(&[info.pools, info.devices].concat());
             gauges.extend(volume_gauges(&info.volumes));
+            gauges.push(wipe_phases(&info.volumes));
             gauges
         })));
         Self { calls }
@@ -41,12 +42,25 @@ impl Metrics {
 fn pool_gauges(pools: &[Pool]) -> Vec<Gauge> {
     let gauge = |name, help, value: fn(&Pool) -> Option<u64>| {
         let labels = |pool: &Pool| {
-            vec![("storage", pool.storage.clone()), ("path", pool.path.clone()), ("pool", pool.id.clone())]
+            vec![
+                ("storage", pool.storage.clone()),
+                ("path", pool.path.clone()),
+                ("pool", pool.id.clone()),
+                ("layout", format!("{:?}", pool.layout())),
+            ]
         };
         Gauge { name, help, values: pools.iter().filter_map(|pool| Some((labels(pool), value(pool)?))).collect() }
     };
     vec![
         gauge("pool_ready", "Whether the pool can be used", |pool| Some((pool.state() == PoolState::Ready).into())),
+        gauge("pool_faulty", "Whether a pool that is known by its ID is missing, read-only or failing", |pool| {
+            let is_faulty = !pool.id.is_empty()
+                && !matches!(pool.state(), PoolState::Ready | PoolState::LeftAlone | PoolState::Refused);
+            Some(is_faulty.into())
+        }),
+        gauge("pool_used_bytes", "What is written to the pool's filesystem", |pool| {
+            Some(pool.filesystem.as_ref()?.used_bytes)
+        }),
         gauge("pool_volumes", "Volumes in the pool", |pool| Some(pool.volume_count)),
         gauge("pool_allocated_bytes", "The sum of the sizes of the pool's volumes", |pool| Some(pool.allocated_bytes)),
         gauge("pool_size_bytes", "The size of the pool's filesystem or device", |pool| {
@@ -75,4 +89,12 @@ fn volume_gauges(volumes: &[Volume]) -> Vec<Gauge> {
         gauge("volume_used_bytes", "What the volume held when last measured", |volume| volume.used_bytes),
         gauge("volume_used_inodes", "Its files and directories when last measured", |volume| volume.used_inodes),
     ]
+}
+
+fn wipe_phases(volumes: &[Volume]) -> Gauge {
+    let count =
+        |phase| volumes.iter().filter_map(|volume| volume.wipe.as_ref()).filter(|wipe| wipe.phase() == phase).count();
+    let phases = [CleanPhase::Wiping, CleanPhase::Waiting, CleanPhase::Failed, CleanPhase::Job];
+    let values = phases.map(|phase| (vec![("phase", format!("{phase:?}"))], count(phase) as u64));
+    Gauge { name: "unfinished_wipes", help: "Wipes that have begun, by how they are going", values: values.into() }
 }

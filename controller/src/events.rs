@@ -38,6 +38,8 @@ pub enum Reason {
     VolumeAdopted,
     VolumeFailedAdopt,
     VolumeDeleteDelayed,
+    VolumeImported,
+    VolumeFailedImport,
     Resizing,
     VolumeResizeFailed,
     VolumeResizeSuccessful,
@@ -53,6 +55,7 @@ impl Reason {
                 | Self::VolumeDelete
                 | Self::VolumeKept
                 | Self::VolumeAdopted
+                | Self::VolumeImported
                 | Self::VolumeDeleteDelayed
                 | Self::Resizing
                 | Self::VolumeResizeSuccessful

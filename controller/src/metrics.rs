@@ -60,7 +60,10 @@ fn gauges(world: &World) -> Vec<Gauge> {
         let brake = world.brake(&world.ledger, &storage.spec.lost_nodes, Timestamp::now());
         (vec![("storage", name.clone())], brake.is_some().into())
     });
+    let asked_for = world.pending.iter().filter_map(|id| world.claims.get(&id.claim_uid()));
+    let waiting = asked_for.filter(|claim| claim.handed_over || !world.pods_of(claim).is_empty());
     vec![
+        count("waiting_claims", "Pending claims that a pod or Kubernetes is waiting for", waiting.count()),
         Gauge {
             name: "lost_volumes",
             help: "PersistentVolumes whose node or disk is gone",

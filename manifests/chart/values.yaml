@@ -28,6 +28,23 @@ expansion:
   # How long a workload stays scaled down, at most.
   timeout: 10m
 
+monitoring:
+  # A PodMonitor, and a PrometheusRule with alerts. Both need the Prometheus operator's CRDs.
+  podMonitor: false
+  alerts: false
+  # The labels by which your Prometheus selects them.
+  labels: {}
+  # A ConfigMap with a Grafana dashboard, and the labels by which Grafana's sidecar finds it.
+  dashboard: false
+  dashboardLabels:
+    grafana_dashboard: "1"
+
+networkPolicy:
+  # Let only the controller reach the agents' gRPC port, and let the agents call nobody, cleanup scripts included.
+  enabled: false
+  # Who may read the metrics, as in a NetworkPolicy's "from". Default: everyone.
+  metricsFrom: []
+
 agent:
   # Pools, and links to devices, must lie below these folders.
   hostRoots:

@@ -81,6 +81,11 @@ impl VolumeId {
         Self(format!("pvc-{claim}").into())
     }
 
+    /// Of the PersistentVolume with this name, which another provisioner may have chosen.
+    pub fn for_pv(name: &str) -> Self {
+        name.parse().unwrap_or_else(|_| Self(format!("pvc-import-{}", short_hash([name])).into()))
+    }
+
     /// The volume that stands for a device's old content while an enrolment wipes it.
     pub fn for_enrolment(device: &PoolId) -> Self {
         Self(format!("pvc-enrol-{}", short_hash([device.as_str()])).into())
@@ -93,6 +98,15 @@ impl VolumeId {
 }
 
 impl PoolId {
+    /// The ID under which a mounted disk that is itself an imported volume is a pool.
+    pub fn for_import(volume: &VolumeId) -> Self {
+        Self(format!("disk-{}", short_hash([volume.as_str()])).into())
+    }
+
+    pub fn is_import(&self) -> bool {
+        self.0.starts_with("disk-")
+    }
+
     /// The ID under which the device with this identity is a pool of one volume.
     pub fn for_device(identity: &str) -> Self {
         Self(format!("dev-{}", short_hash([identity])).into())

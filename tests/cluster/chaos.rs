@@ -111,7 +111,7 @@ fn live(namespace: &str, life: &str) {
     LAYOUTS.iter().for_each(|layout| write("DELETE", &format!("{claims}/{life}-{layout}"), &Value::Null));
 }
 
-fn strike(fault: &str, node: &str, disk: &str, length: Duration) {
+fn strike(fault: &str, node: &str, disk: &str, devices: &[Loop], length: Duration) {
     let cluster = |words: &[&str]| drop(run(&mut harness(words)));
     let kill = |pod: Value| {
         let id = pod["status"]["containerStatuses"][0]["containerID"].as_str()?.trim_start_matches("containerd://");
@@ -127,6 +127,11 @@ fn strike(fault: &str, node: &str, disk: &str, length: Duration) {
         "power cut" | "network cut" => {
             let [fail, mend] = if fault == "power cut" { ["off", "on"] } else { ["cut", "join"] };
             cluster(&[fail, node]);
+            // The kubelet holds a raw device through a loop device, which no real power cut would leave.
+            for device in devices.iter().filter(|device| fail == "off" && device.file.to_string_lossy().contains(node))
+            {
+                device.sh("losetup --noheadings --output=NAME --associated $DEVICE | xargs -r losetup --detach");
+            }
             sleep(length);
             cluster(&[mend, node]);
         }
@@ -207,6 +212,7 @@ fn no_byte_is_lost_nothing_leaks_and_nothing_is_stuck() {
                     fault,
                     node,
                     &disk,
+                    &devices,
                     Duration::from_secs(random.u64(1..if fault == "network cut" { 25 } else { 6 })),
                 );
                 *tally.entry(fault).or_default() += 1;

@@ -15,7 +15,9 @@ use crate::{
     api::*,
     bay::{Bay, NODE},
     disk::{self, Disk, unmount},
+    imports,
     objects::{self, claim_on, with},
+    plugin,
     scene::Scene,
     support::{attempt, eventually, from_harness, run, until},
 };
@@ -100,6 +102,17 @@ fn everything_converges_when_the_controller_dies_after_each_of_its_steps() {
     patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "0s"}}}));
     await_gone(&adopted.url());
     assert_eq!(scene.volumes_in("node-1", &scene.pool()), [""; 0]);
+
+    let (class, base) = (format!("{}-old", scene.name), format!("{}-old", scene.disk()));
+    imports::install(
+        &scene,
+        "local-path",
+        &[("name: local-path\n", &format!("name: {class}\n")), ("/opt/local-path-provisioner", &base)],
+    );
+    imports::foreign(&scene, "old", &class, imports::of_local_path("local", &format!("{base}/data")));
+    plugin::expect("import local-path --apply --yes", 0, "complete");
+    plugin::expect("import local-path --undo --apply --yes", 0, "undone");
+    assert_eq!(on_node(NODE, &format!("cd {base}; ls -d data; ls volumes")), "data");
 
     let bay = Bay::new(&scene, &[16]);
     let devices = add_storage(&scene, "raw", disk::spec("Device", &format!("{}/*", scene.disk())));

@@ -28,7 +28,7 @@ fn a_failing_disk_is_reported_cordoned_forgotten_and_replaced() {
     await_event(&claim, "VolumeConditionAbnormal", "read-only");
     scene.await_status("it shows", |status| status["problems"].to_string().contains("read-only"));
     await_metric(&format!(
-        r#"berth_agent_pool_ready{{storage="{}",path="{at}",pool="{}"}} 0"#,
+        r#"berth_agent_pool_ready{{storage="{}",path="{at}",pool="{}",layout="Directory"}} 0"#,
         scene.name,
         pv.annotation("pool-id")
     ));

@@ -135,4 +135,5 @@ fn a_reinstalled_node_loses_its_replica_and_its_device_is_adopted_elsewhere() {
     scene.await_status("the empty disk is used", |status| status["nodes"]["ready"] == 4);
     scene.add_claim(objects::claim_on(&node, "fresh", &scene.name));
     assert_ne!(scene.await_bound("fresh").annotation("pool-id"), pv.annotation("pool-id"));
+    delete(&format!("/apis/apps/v1/namespaces/{}/statefulsets/db", scene.name));
 }

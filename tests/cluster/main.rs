@@ -12,13 +12,16 @@ mod disk;
 mod disks;
 mod expansion;
 mod faults;
+mod imports;
 mod life;
 #[path = "../loops.rs"]
 mod loops;
 mod lost_disks;
 mod lost_nodes;
+mod monitoring;
 mod objects;
 mod offline;
+mod plugin;
 mod saving;
 mod scene;
 mod spreading;

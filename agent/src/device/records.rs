@@ -22,8 +22,12 @@ pub struct Records(pub Dir);
 
 impl Records {
     pub fn open(state: &Dir) -> io::Result<Self> {
-        let devices = state.ensure_child("devices", 0o700)?;
-        state.sync().map(|()| Self(devices))
+        Self::named(state, "devices")
+    }
+
+    pub fn named(state: &Dir, name: &str) -> io::Result<Self> {
+        let records = state.ensure_child(name, 0o700)?;
+        state.sync().map(|()| Self(records))
     }
 
     pub fn folder(&self, id: &PoolId) -> io::Result<Option<Dir>> {

@@ -33,6 +33,15 @@ pub fn remove(parent: &Dir, name: &CStr, removed: &AtomicU64) -> io::Result<()> 
     })
 }
 
+/// Likewise all that is in a directory.
+pub fn empty(dir: &Dir, removed: &AtomicU64) -> io::Result<()> {
+    Remover(removed).enter(dir, &dir.stat()?)?;
+    for (name, is_dir) in dir.entries()?.collect::<io::Result<Vec<_>>>()? {
+        if is_dir { remove(dir, &name, removed)? } else { Remover(removed).file(dir, &name)? }
+    }
+    Ok(())
+}
+
 struct Remover<'a>(&'a AtomicU64);
 
 /// Undoes `chattr +i` and `+a`.

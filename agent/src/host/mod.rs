@@ -10,7 +10,7 @@ use std::{
     thread,
 };
 
-use mounts::{MountTable, Place};
+use mounts::{Mount, MountTable, Place};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     net::{self, AddressFamily, SocketFlags, SocketType, netlink},
@@ -77,6 +77,15 @@ impl Host {
             tracing::warn!("cannot watch the host's mounts; changes are noticed at the next periodic survey");
         })?;
         Ok(())
+    }
+
+    /// What still uses the disk that is mounted at `path`: a pod's mount of it, or a mount on it.
+    pub fn user_of_disk(&self, path: &Path, place: &Place) -> io::Result<Option<String>> {
+        let is_user = |mount: &&Mount| {
+            place.contains(&mount.source) && mount.point.starts_with(&self.kubelet_dir)
+                || mount.point.starts_with(path) && mount.point != path
+        };
+        Ok(self.mounts()?.iter().find(is_user).map(|mount| format!("the mount at {}", mount.point.display())))
     }
 
     /// What on the host still uses the directory at `path`, which is `place` on its filesystem.

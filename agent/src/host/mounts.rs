@@ -132,6 +132,10 @@ impl MountTable {
         Some(current)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Mount> {
+        self.0.iter()
+    }
+
     pub fn points(&self) -> impl Iterator<Item = &Path> {
         self.0.iter().map(|mount| mount.point.as_path())
     }

@@ -23,8 +23,8 @@ use crate::{
     pool::{Pool, space::Usage},
 };
 
-const CAPABILITIES: [&str; 7] =
-    ["layout/directory", "layout/dedicated", "layout/device", "layout/image", "expand", "adopt", "cordon"];
+const CAPABILITIES: [&str; 8] =
+    ["layout/directory", "layout/dedicated", "layout/device", "layout/image", "expand", "adopt", "cordon", "import"];
 
 /// A pool's volumes as they were read from its disk.
 pub type Contents = Vec<(VolumeId, proto::Volume)>;
@@ -211,6 +211,7 @@ impl Inventory {
                     size_bytes: ledger.usage.size.0,
                     reserved_bytes: ledger.reserved().0,
                     allocated_bytes: ledger.allocated.0,
+                    used_bytes: ledger.usage.used.0,
                     available_bytes: self.available(pool).0,
                 })
             });

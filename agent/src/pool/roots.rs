@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::Problem;
+use crate::fs::Dir;
 
 const MAX_PATH_BYTES: usize = 1024;
 
@@ -47,12 +48,18 @@ impl fmt::Display for CleanPath {
 pub struct Roots(pub Vec<CleanPath>);
 
 impl Roots {
-    /// The root that `path` lies below, and the way from there.
+    pub fn open(&self, path: &str) -> Result<Option<Dir>, Problem> {
+        let (root, rest) = self.split(path)?;
+        Ok(Dir::open_trusted(root)?.descend(Path::new(".").join(rest))?)
+    }
+
+    /// The root that `path` lies below, and the way from there. A root such as `/data` has none above it, and may be
+    /// a pool itself.
     pub fn split(&self, path: &str) -> Result<(&Path, PathBuf), Problem> {
         let path: CleanPath = path.parse().map_err(Problem::refused)?;
         let below = self.0.iter().map(CleanPath::as_path).filter_map(|root| {
             let rest = path.as_path().strip_prefix(root).ok()?;
-            (!rest.as_os_str().is_empty()).then(|| (root, rest.to_owned()))
+            (!rest.as_os_str().is_empty() || root.parent() == Some("/".as_ref())).then(|| (root, rest.to_owned()))
         });
         below.min_by_key(|(root, _)| root.as_os_str().len()).ok_or_else(|| {
             let roots: Vec<_> = self.0.iter().map(ToString::to_string).collect();
@@ -86,9 +93,10 @@ mod tests {
 
     #[test]
     fn only_paths_below_a_root_are_accepted() {
-        let roots = Roots(vec!["/mnt/".parse().unwrap()]);
+        let roots = Roots(["/mnt/", "/var/pools"].map(|root| root.parse().unwrap()).into());
+        assert!(roots.split("/mnt").is_ok());
         assert_eq!(roots.split("/mnt//a/b/").unwrap(), (Path::new("/mnt"), "a/b".into()));
-        for path in ["/mnt", "/mnt/", "/mnt2/a", "/mnt/../etc", "/mnt/./a", "mnt/a", "/", "", "/mnt/a\n"] {
+        for path in ["/var/pools", "/var/pools/", "/mnt2/a", "/mnt/../etc", "/mnt/./a", "mnt/a", "/", "", "/mnt/a\n"] {
             assert!(roots.split(path).is_err(), "{path:?}");
         }
     }

@@ -9,13 +9,13 @@ use berth_shared::{ids::PoolId, proto::PoolState};
 
 use super::{
     Problem,
-    identity::{self, ID_FILE},
+    identity::{self, ID_FILE, VOLUMES},
     quota::Enforcement,
     roots::Roots,
     space::Usage,
 };
 use crate::{
-    fs::Dir,
+    fs::{Dir, TEMPORARY},
     host::mounts::{Mount, MountTable, Place},
 };
 
@@ -49,7 +49,7 @@ impl Site {
         let mut names = rest.iter().peekable();
         let mut enclosing: Option<(PathBuf, u64)> = None;
         while let Some(&name) = names.peek() {
-            if dir.has(ID_FILE)? {
+            if dir.has(ID_FILE)? || identity::mark_of(&dir)?.is_some() {
                 enclosing = Some((reached.clone(), dir.stat()?.stx_mnt_id));
             }
             let Some(child) = dir.descend(name)? else { break };
@@ -77,7 +77,7 @@ impl Site {
         };
         let unmade: Vec<_> = names.map(ToOwned::to_owned).collect();
         let id = if unmade.is_empty() { identity::read(&dir)? } else { None };
-        let mounted_below_root = !root.starts_with(&mount.point);
+        let mounted_below_root = !root.starts_with(&mount.point) || mount.point == path;
         Ok(Self {
             usage: Usage::of(&dir)?,
             quotas: Enforcement::detect(&dir, &mount.fs_type),
@@ -88,6 +88,13 @@ impl Site {
             mount: mount.clone(),
             mounted_below_root,
         })
+    }
+
+    /// Whether it has more than a new filesystem has, and than a crash while minting leaves.
+    pub fn has_files(&self) -> Result<bool, Problem> {
+        let is_own =
+            |name: &[u8]| [b"lost+found", VOLUMES.as_bytes()].contains(&name) || name.starts_with(TEMPORARY.as_bytes());
+        Ok(self.dir.entries()?.any(|entry| !entry.is_ok_and(|(name, _)| is_own(name.to_bytes()))))
     }
 
     /// Makes the directory, durably, and makes it a pool.

@@ -179,7 +179,9 @@ impl<'a> Survey<'a> {
         let named_at = |id| self.declaration.expected.iter().find(|(_, ids)| ids.contains(id)).map(|(path, _)| path);
         let proper_path = site.id.as_ref().filter(|_| !is_expected).and_then(named_at).cloned();
         // A pool that holds volumes is served wherever it is mounted. These rules only withhold new ones.
-        let withheld = self.check_mount(candidate, &site).and_then(|()| check_quotas(terms, &site)).err();
+        let is_imported = site.id.as_ref().is_some_and(PoolId::is_import);
+        let withheld =
+            self.check_mount(candidate, &site).and_then(|()| check_quotas(terms, &site)).err().filter(|_| !is_imported);
         if !is_expected && proper_path.is_none() {
             if let Some(problem) = withheld.clone().or(self.expected_at(path).next().map(Problem::missing)) {
                 return Err(problem);
@@ -212,7 +214,12 @@ impl<'a> Survey<'a> {
             (Some(id), _) => id,
             (None, Some(problem)) => return Err(problem.clone()),
             (None, None) => {
-                self.patience.run(path, || site.mint()).inspect(|id| tracing::info!(%id, path, "made a pool"))?
+                let is_whole = terms.kind == Kind::Dedicated;
+                let mint = move || match is_whole && site.has_files()? {
+                    true => Err(Problem::new(PoolState::LeftAlone, "it holds files: import its volume, or empty it")),
+                    false => site.mint(),
+                };
+                self.patience.run(path, mint).inspect(|id| tracing::info!(%id, path, "made a pool"))?
             }
         };
         let misplaced = proper_path.map(|proper| {
@@ -225,7 +232,7 @@ impl<'a> Survey<'a> {
             id: Some(id),
             path: path.clone(),
             storage: terms.storage.clone(),
-            offered: *declared && withheld.is_none(),
+            offered: *declared && withheld.is_none() && !is_imported,
             cordoned: false,
             problem: misplaced.or(read_only),
             layout: candidate.layout(),
@@ -280,7 +287,10 @@ impl<'a> Survey<'a> {
             return Err(Problem::refused("it is on a device that holds a volume: use another path"));
         }
         for (pool, disk) in self.pools.iter().filter_map(|pool| Some((pool, pool.disk.as_ref()?))) {
-            let exclusive = candidate.terms.kind == Kind::Dedicated || pool.layout == Layout::Dedicated;
+            // Imported disks may be bind mounts of one filesystem.
+            let are_imported = [&pool.id, &site.id].iter().all(|id| id.as_ref().is_some_and(PoolId::is_import));
+            let exclusive =
+                !are_imported && (candidate.terms.kind == Kind::Dedicated || pool.layout == Layout::Dedicated);
             if exclusive && disk.place.device == site.place.device
                 || disk.place.contains(&site.place)
                 || site.place.contains(&disk.place)

@@ -10,6 +10,7 @@ use crate::{
     error::Error,
     pool::{
         memory::{Kind, Terms},
+        roots::CleanPath,
         survey::Declaration,
     },
     upkeep::devices::Orders,
@@ -150,6 +151,25 @@ pub fn prepare(request: proto::PrepareRequest) -> Result<(PoolId, Record, Permis
         Record { claim: Some(claim), block: request.block, cleanup, fs_type: request.fs_type, ..blank },
         permissions,
     ))
+}
+
+/// The record's layout is left to the pool.
+pub fn import(request: proto::ImportRequest) -> Result<(PoolId, Record), Error> {
+    let (pool, id) = key(&request.pool_id, &request.volume_id)?;
+    let is_plain = format!("/{}", request.path)
+        .parse::<CleanPath>()
+        .is_ok_and(|clean| clean.to_string().get(1..) == Some(&request.path));
+    require(request.path.is_empty() || is_plain, "path must be relative, with no . or .. and no empty part")?;
+    require((1..=Bytes::MAX.0).contains(&request.size_bytes), "size_bytes must be above 0 and below 8Ei")?;
+    let record = Record {
+        claim: Some(claim(request.claim.unwrap_or_default())?),
+        pv_uid: Some(request.pv_uid.parse()?),
+        block: request.block,
+        cleanup: cleanup(request.cleanup.unwrap_or_default())?,
+        imported: Some(request.path),
+        ..Record::new(id, Layout::Directory, Bytes(request.size_bytes))
+    };
+    Ok((pool, record))
 }
 
 /// The UID that a wipe's volume must have been committed with, if it was committed.

@@ -79,7 +79,7 @@ impl Provisioner for Service {
     async fn get_info(&self, request: Request<proto::GetInfoRequest>) -> Reply<proto::Info> {
         let proto::GetInfoRequest { pool_id, volume_id } = request.into_inner();
         let passes = |filter: &str, id: &str| filter.is_empty() || filter == id;
-        let mut info = self.volumes.inventory.lock().info();
+        let mut info = self.wipes.info();
         info.pools.retain(|pool| passes(&pool_id, &pool.id));
         info.devices.retain(|device| passes(&pool_id, &device.id));
         info.volumes.retain(|volume| passes(&pool_id, &volume.pool_id) && passes(&volume_id, &volume.id));
@@ -127,6 +127,30 @@ impl Provisioner for Service {
             let (key, adoption) = (requests::key(&pool_id, &volume_id)?, requests::adoption(&previous_pv_uid, claim)?);
             let volume = service.volumes.commit(&key, pv_uid.parse()?, adoption)?;
             Ok(proto::CommitResponse { volume: Some(volume), revision: service.revision() })
+        })
+        .await
+    }
+
+    async fn import(&self, request: Request<proto::ImportRequest>) -> Reply<proto::ImportResponse> {
+        let request = request.into_inner();
+        self.change("Import", request.node.clone(), |service| {
+            let (pool, record) = requests::import(request)?;
+            if pool.is_import() {
+                service.volumes.import_disk(&pool, record)?;
+                service.surveyor.survey(None)?;
+            } else {
+                service.volumes.import(pool, record)?;
+            }
+            Ok(proto::ImportResponse { revision: service.revision() })
+        })
+        .await
+    }
+
+    async fn disown(&self, request: Request<proto::DisownRequest>) -> Reply<proto::DisownResponse> {
+        let proto::DisownRequest { node, pool_id, volume_id, pv_uid } = request.into_inner();
+        self.change("Disown", node, move |service| {
+            service.volumes.disown(&requests::key(&pool_id, &volume_id)?, &pv_uid.parse()?)?;
+            Ok(proto::DisownResponse { revision: service.revision() })
         })
         .await
     }

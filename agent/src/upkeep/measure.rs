@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    ffi::CString,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -63,7 +64,7 @@ fn filesystems(volumes: &Volumes) -> BTreeMap<DeviceNumber, (Usage, Vec<ReadyPoo
 fn measure(volumes: &Volumes, device: DeviceNumber, pools: &[ReadyPool]) -> Result<(), Error> {
     let (mut measured, mut usage) = (Vec::new(), Usage::default());
     for pool in pools {
-        let dir = volumes.open(pool)?;
+        let (dir, top) = (volumes.open(pool)?, volumes.top(pool)?);
         let committed = volumes.inventory.lock().select(&pool.id, |_| true);
         for (id, volume) in committed {
             let folder = match dir.child(id.as_str()) {
@@ -80,7 +81,11 @@ fn measure(volumes: &Volumes, device: DeviceNumber, pools: &[ReadyPool]) -> Resu
                 continue;
             }
             // A volume that cannot be measured gets no credit, which only promises less.
-            let found = folder.and_then(|folder| directory::measure(&folder).ok());
+            let found =
+                match volume.path.strip_prefix(&pool.path).and_then(|rest| CString::new(format!(".{rest}")).ok()) {
+                    Some(path) if folder.is_some() => directory::measure(&top, &path).ok(),
+                    _ => None,
+                };
             if let Some(found) = &found {
                 // A quota or a filesystem knows better, but a quota group counts no inodes.
                 let inodes = !volume.size_enforced || matches!(volume.quota, Some(Quota::QgroupId(_)));
@@ -93,7 +98,7 @@ fn measure(volumes: &Volumes, device: DeviceNumber, pools: &[ReadyPool]) -> Resu
             }
             measured.push((pool.id.clone(), id, found.unwrap_or_default().own_bytes));
         }
-        usage = Usage::of(&dir).step("read the free space")?;
+        usage = Usage::of(&top).step("read the free space")?;
     }
     volumes.inventory.lock().credit(device, measured, usage);
     Ok(())

@@ -143,8 +143,11 @@ impl Surveyor {
             };
             // A pool that nothing names stays listed for as long as it holds a volume.
             let empty = contents.as_ref().map_or_else(|| self.volumes.inventory.lock().is_empty(&id), Vec::is_empty);
-            let listed =
-                pool.offered || pool.device.is_some() || declaration.expected.contains_key(&pool.path) || !empty;
+            let listed = pool.offered
+                || pool.device.is_some()
+                || id.is_import()
+                || declaration.expected.contains_key(&pool.path)
+                || !empty;
             read.extend(contents.filter(|_| listed).map(|contents| (id, contents)));
             listed
         });
@@ -170,6 +173,7 @@ impl Surveyor {
             tracing::warn!(%error, "cannot mend the links to devices");
         }
         if let Some(orders) = orders {
+            self.volumes.return_disks(&pools, |pool| declaration.expected.contains_key(&pool.path));
             devices::void_records(&self.volumes, &pools);
             devices::adopt(&self.volumes, orders, &pools);
             devices::enrol(&self.volumes, orders, &pools);

@@ -36,7 +36,7 @@ fn read_all(volumes: &Volumes) {
     for pool in pools.iter().filter(|pool| pool.problem.is_none()).filter_map(ReadyPool::of) {
         let counted = volumes.inventory.lock().select(&pool.id, |volume| volume.size_enforced);
         let dir = (!counted.is_empty() && matches!(pool.backing, Backing::Folder(_)))
-            .then(|| volumes.open(&pool).ok())
+            .then(|| volumes.top(&pool).ok())
             .flatten();
         for (id, volume) in counted {
             if let Some((bytes, inodes)) = read(&volume, dir.as_ref(), &volumes.host.kubelet_dir) {

@@ -45,10 +45,10 @@ pub struct Footprint {
     pub own_bytes: Bytes,
 }
 
-pub fn measure(folder: &Dir) -> io::Result<Footprint> {
+pub fn measure(folder: &Dir, name: &CStr) -> io::Result<Footprint> {
     let shares = matches!(u32::try_from(fstatfs(folder)?.f_type), Ok(XFS_SUPER_MAGIC | BTRFS_SUPER_MAGIC));
     let tally = Tally { shares, sum: Mutex::default() };
-    walk(folder, c"data", &tally, &Semaphore::new(0))?;
+    walk(folder, name, &tally, &Semaphore::new(0))?;
     Ok(tally.sum.into_inner())
 }
 

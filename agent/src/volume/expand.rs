@@ -18,7 +18,6 @@ use crate::{
     device::{Device, probe, topology::Topology},
     error::{Error, Step},
     fs::Dir,
-    pool::space::Usage,
 };
 
 impl Volumes {
@@ -58,7 +57,7 @@ impl Volumes {
     }
 
     fn grow(&self, slot: &Slot, folder: &Dir, record: Record, wanted: Bytes) -> Result<Record, Error> {
-        let usage = || Usage::of(slot.volumes).step("read the free space");
+        let usage = || slot.usage().step("read the free space");
         let before = usage()?;
         let extra =
             self.inventory.lock().hold_growth(slot.pool, record.layout.into(), record.size_bytes, wanted, before)?;

@@ -5,6 +5,7 @@ pub mod device;
 pub mod directory;
 mod expand;
 pub mod image;
+pub mod import;
 pub mod record;
 pub mod slot;
 mod turns;
@@ -30,7 +31,7 @@ use crate::{
     fs::Dir,
     host::Host,
     inventory::{Backing, Contents, Inventory, ReadyPool},
-    pool::{identity, roots::Roots, space::Usage},
+    pool::{Problem, identity, roots::Roots},
     sys::block::Access,
 };
 
@@ -41,6 +42,8 @@ pub struct Volumes {
     pub host: Arc<Host>,
     pub roots: Roots,
     pub records: Records,
+    /// Likewise for the mounted disks that are imported volumes.
+    pub imports: Records,
     pub links: device::Links,
     pub inventory: Mutex<Inventory>,
     /// Calls for a survey.
@@ -49,11 +52,18 @@ pub struct Volumes {
 }
 
 impl Volumes {
-    pub fn new(host: Arc<Host>, roots: Roots, records: Records, links: device::Links, inventory: Inventory) -> Self {
+    pub fn new(
+        host: Arc<Host>,
+        roots: Roots,
+        [records, imports]: [Records; 2],
+        links: device::Links,
+        inventory: Inventory,
+    ) -> Self {
         Self {
             host,
             roots,
             records,
+            imports,
             links,
             inventory: Mutex::new(inventory),
             changed: Notify::new(),
@@ -69,6 +79,11 @@ impl Volumes {
     pub fn open(&self, pool: &ReadyPool) -> Result<Dir, Error> {
         let unusable = |problem: String| Error::PoolUnusable { path: pool.path.clone(), problem };
         match &pool.backing {
+            Backing::Folder(_) if pool.id.is_import() => {
+                self.top(pool)?;
+                let folder = self.imports.folder(&pool.id).step("open the disk's records")?;
+                folder.ok_or_else(|| unusable(import::NO_RECORD.into()))
+            }
             Backing::Folder(_) => {
                 identity::open_volumes(&self.roots, &pool.path, &pool.id).map_err(|problem| unusable(problem.message))
             }
@@ -80,6 +95,12 @@ impl Volumes {
         }
     }
 
+    /// The verified top of a pool that is a directory.
+    pub fn top(&self, pool: &ReadyPool) -> Result<Dir, Error> {
+        let unusable = |problem: Problem| Error::PoolUnusable { path: pool.path.clone(), problem: problem.message };
+        identity::open(&self.roots, &pool.path, &pool.id).map_err(unusable)
+    }
+
     /// Runs one operation on a volume, in its turn and in its verified pool.
     pub fn with_slot<T>(
         &self,
@@ -88,7 +109,14 @@ impl Volumes {
     ) -> Result<T, Error> {
         let _turn = self.turns.take(id);
         let pool = self.inventory.lock().ready_pool(pool)?;
-        let slot = Slot { pool: &pool, volumes: &self.open(&pool)?, id, links: &self.links, dev: &self.host.dev };
+        let slot = Slot {
+            pool: &pool,
+            volumes: &self.open(&pool)?,
+            id,
+            links: &self.links,
+            dev: &self.host.dev,
+            roots: &self.roots,
+        };
         let result = work(&slot);
         if let Err(Error::Frozen(problem)) = &result {
             let frozen = slot.describe_frozen(problem.clone());
@@ -107,7 +135,7 @@ impl Volumes {
     /// Removes what is left of a volume that has no record, and frees its space.
     pub fn forget(&self, slot: &Slot) -> Result<(), Error> {
         slot.sweep().step("remove the volume's folder")?;
-        let usage = Usage::of(slot.volumes).step("read the free space")?;
+        let usage = slot.usage().step("read the free space")?;
         self.inventory.lock().remove(slot.pool, slot.id, usage);
         if let Backing::Device(_) = slot.pool.backing {
             self.changed.notify_one();
@@ -142,7 +170,7 @@ impl Volumes {
         if slot.pool.layout != record.layout.into() {
             return Err(Error::Invalid("layout must be the pool's"));
         }
-        let usage = Usage::of(slot.volumes).step("read the free space")?;
+        let usage = slot.usage().step("read the free space")?;
         record.size_bytes = self.inventory.lock().hold(slot.pool, record.size_bytes, usage)?;
         let created = self.check_vacant(slot).and_then(|()| slot.create(&mut record, permissions));
         // A failure after the record was written still leaves a volume, which must be counted.
@@ -151,7 +179,7 @@ impl Volumes {
             slot.sweep().ok();
         }
         let volume = slot.describe(&record);
-        let usage = Usage::of(slot.volumes).unwrap_or(usage);
+        let usage = slot.usage().unwrap_or(usage);
         let mut inventory = self.inventory.lock();
         inventory.let_go(slot.pool, record.size_bytes, usage);
         if exists {
@@ -218,7 +246,8 @@ impl Volumes {
             let (name, _) = entry.step("list the volumes")?;
             let Ok(id) = name.to_string_lossy().parse::<VolumeId>() else { continue };
             let _turn = self.turns.take(&id);
-            let slot = Slot { pool, volumes: &volumes, id: &id, links: &self.links, dev: &self.host.dev };
+            let slot =
+                Slot { pool, volumes: &volumes, id: &id, links: &self.links, dev: &self.host.dev, roots: &self.roots };
             let volume = recover(&slot, writable).unwrap_or_else(|error| {
                 let problem = if let Error::Frozen(problem) = error { problem } else { text::chain(&error) };
                 tracing::warn!(volume = %id, problem, "frozen");

@@ -48,6 +48,9 @@ pub struct Record {
     pub sector_bytes: Option<u32>,
     #[serde(default)]
     pub fs_type: String,
+    /// Where an imported volume's directory is, from its pool's top. Empty if it is that top, or a device.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub imported: Option<String>,
     #[serde(skip)]
     pub wiping: bool,
 }
@@ -93,6 +96,7 @@ impl Record {
             quota: None,
             sector_bytes: None,
             fs_type: String::new(),
+            imported: None,
             wiping: false,
         }
     }
@@ -129,6 +133,10 @@ impl Record {
         folder.rename(LIVE, WIPING)?;
         self.wiping = true;
         Ok(())
+    }
+
+    pub fn drop_unwiped(folder: &Dir) -> io::Result<()> {
+        folder.remove_file(LIVE)
     }
 
     /// Records that the wipe is complete.

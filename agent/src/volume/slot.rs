@@ -19,7 +19,11 @@ use crate::{
     fs::{Dir, TEMPORARY},
     host::Dev,
     inventory::{Backing, ReadyPool},
-    pool::identity::VOLUMES,
+    pool::{
+        identity::{self, VOLUMES},
+        roots::Roots,
+        space::Usage,
+    },
 };
 
 pub struct Slot<'a> {
@@ -29,9 +33,19 @@ pub struct Slot<'a> {
     pub id: &'a VolumeId,
     pub links: &'a Links,
     pub dev: &'a Dev,
+    pub roots: &'a Roots,
 }
 
 impl Slot<'_> {
+    /// The top of a pool that is a directory, verified anew.
+    pub fn top(&self) -> io::Result<Dir> {
+        identity::open(self.roots, &self.pool.path, &self.pool.id).map_err(|problem| io::Error::other(problem.message))
+    }
+
+    pub fn usage(&self) -> io::Result<Usage> {
+        if self.pool.id.is_import() { Usage::of(&self.top()?) } else { Usage::of(self.volumes) }
+    }
+
     /// The volume's folder and record. What a crash left before the record, or after it, is no volume.
     pub fn read(&self) -> Result<Option<(Dir, Record)>, Error> {
         let Some(folder) = self.volumes.child(self.id.as_str()).step("open the volume")? else { return Ok(None) };
@@ -92,6 +106,7 @@ impl Slot<'_> {
         if let Backing::Device(device) = &self.pool.backing {
             return unlink(device).map(|()| None);
         }
+        self.withdraw_import(folder, record)?;
         directory::withdraw(folder)?;
         let trash = folder.child(directory::TRASH)?.filter(|_| record.layout == Layout::Image);
         let file = trash.map(|trash| trash.open_file(image::FILE)).transpose()?.flatten();
@@ -116,7 +131,11 @@ impl Slot<'_> {
 
     pub fn describe(&self, record: &Record) -> proto::Volume {
         let (volume, lapsed) = (record.describe(), record.quota.is_some_and(|quota| !quota.is_enforced(self.volumes)));
-        self.locate(proto::Volume { size_enforced: volume.size_enforced && !lapsed, ..volume })
+        let mut volume = self.locate(proto::Volume { size_enforced: volume.size_enforced && !lapsed, ..volume });
+        if let Some(path) = record.imported.as_ref().filter(|_| record.layout != Layout::Device) {
+            volume.path = format!("{}/{path}", self.pool.path).trim_end_matches('/').into();
+        }
+        volume
     }
 
     pub fn describe_frozen(&self, problem: String) -> proto::Volume {

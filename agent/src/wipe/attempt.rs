@@ -33,6 +33,8 @@ pub struct Work {
     folder: Dir,
     folder_path: String,
     pub device: Option<Device>,
+    /// The top and the path of a mounted disk that is itself the volume.
+    disk: Option<(Dir, String)>,
 }
 
 fn in_use(user: &str) -> Next {
@@ -54,7 +56,16 @@ impl Wipes {
                     None => image::detach(slot.dev, &attached).step("detach the image")?,
                 }
             }
+            let mut disk = None;
             let device = match &slot.pool.backing {
+                Backing::Folder(place) if slot.pool.id.is_import() => {
+                    let user = self.wiper.host.user_of_disk(slot.pool.path.as_ref(), place);
+                    if let Some(user) = user.step("read the host's mounts")? {
+                        return Ok(in_use(&user));
+                    }
+                    disk = Some(slot.top().step("open the disk")?);
+                    None
+                }
                 Backing::Folder(place) => {
                     let place = place.join(VOLUMES).join(slot.id.as_str());
                     let user =
@@ -73,7 +84,13 @@ impl Wipes {
                 },
             };
             Ok(match folder.try_lock().step("lock the volume")? {
-                true => Next::Work(Work { record, folder, folder_path: slot.folder_path(), device }),
+                true => Next::Work(Work {
+                    record,
+                    folder,
+                    folder_path: slot.folder_path(),
+                    device,
+                    disk: disk.map(|top| (top, slot.pool.path.clone())),
+                }),
                 false => in_use("a process that holds its lock"),
             })
         })
@@ -126,13 +143,14 @@ impl Wipes {
     pub(super) fn work(
         &self,
         key: &VolumeKey,
-        Work { record, folder, folder_path, device }: Work,
+        Work { record, folder, folder_path, device, disk }: Work,
         meter: &Meter,
     ) -> Result<(), Error> {
         let wipe = || -> io::Result<Dir> {
-            match &device {
-                Some(device) => self.wiper.device(folder, device, &record, meter),
-                None => self.wiper.directory(folder, folder_path.as_ref(), &record, meter),
+            match (&device, &disk) {
+                (Some(device), _) => self.wiper.device(folder, device, &record, meter),
+                (_, Some((top, path))) => self.wiper.disk(folder, top, path.as_ref(), &record, meter),
+                _ => self.wiper.directory(folder, folder_path.as_ref(), &record, meter),
             }
         };
         let folder = gently(wipe).step("wipe the volume")?;

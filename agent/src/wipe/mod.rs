@@ -13,7 +13,7 @@ use std::{collections::HashMap, io, sync::Arc};
 
 use berth_shared::{
     ids::Uid,
-    proto::{CleanPhase, CleanResponse},
+    proto::{CleanPhase, CleanResponse, Info, VolumeState},
 };
 use metrics::WipeMetrics;
 use parking_lot::Mutex;
@@ -55,6 +55,16 @@ impl Wipes {
             devices,
             recheck: watch::Sender::new(()),
         })
+    }
+
+    /// The inventory, with how each wipe is going.
+    pub fn info(&self) -> Info {
+        let mut info = self.volumes.inventory.lock().info();
+        for volume in info.volumes.iter_mut().filter(|volume| volume.state() == VolumeState::Wiping) {
+            let key = volume.pool_id.parse().ok().zip(volume.id.parse().ok());
+            volume.wipe = key.and_then(|key| Some(self.tasks.lock().get(&key)?.borrow().clone()));
+        }
+        info
     }
 
     /// Tells waiting wipes that the host's mounts, the devices or the pools may have changed.

@@ -118,6 +118,7 @@ impl Task {
         });
         metrics.running.inc();
         let (mut ticks, mut seen, mut moved) = (interval_at(started + PROGRESS_EVERY, PROGRESS_EVERY), None, started);
+        let mut first = None;
         let result = loop {
             let ended = tokio::select! {
                 result = &mut running => Some(result.step("run the wipe").flatten()),
@@ -130,7 +131,12 @@ impl Task {
             let progress = meter.read();
             if seen.replace(progress.clone()).as_ref() != Some(&progress) {
                 moved = Instant::now();
-                self.watchers.send_replace(progress);
+                let (first_at, first_bytes) = *first.get_or_insert((moved, progress.wiped_bytes));
+                let left = u128::from(progress.total_bytes.saturating_sub(progress.wiped_bytes))
+                    * (moved - first_at).as_millis();
+                let millis = left.checked_div(progress.wiped_bytes.saturating_sub(first_bytes).into());
+                let seconds_left = millis.and_then(|millis| millis.div_ceil(1000).try_into().ok());
+                self.watchers.send_replace(CleanResponse { seconds_left, ..progress });
             }
             // A script is watched by its runner. A thread that is stuck in the kernel can only be reported.
             let stalled = moved.elapsed() > record.cleanup.stall_timeout()

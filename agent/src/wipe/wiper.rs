@@ -20,7 +20,10 @@ use crate::{
         Device, probe,
         topology::{Topology, traffic},
     },
-    fs::{Dir, remove::remove},
+    fs::{
+        Dir,
+        remove::{empty, remove},
+    },
     host::Host,
     sys::{block::Access, process::lower_io_priority},
     volume::{
@@ -92,6 +95,17 @@ impl Wiper {
         remove(&folder, TRASH, &meter.removed_entries)?;
         record.quota.into_iter().for_each(|quota| quota.discard(&folder));
         folder.sync().map(|()| folder)
+    }
+
+    /// Empties a mounted disk that was imported, and takes its top back from the tenant.
+    pub fn disk(&self, folder: Dir, top: &Dir, path: &Path, record: &Record, meter: &Meter) -> io::Result<Dir> {
+        let activity = || rustix::fs::fstatvfs(top).map_or(0, |usage| usage.f_bfree.wrapping_add(usage.f_ffree));
+        let folder = self.script(folder, record, ("LOCAL_PV_FILESYSTEM", path), &activity)?;
+        empty(top, &meter.removed_entries)?;
+        rustix::fs::fchown(top, Some(rustix::fs::Uid::ROOT), Some(rustix::fs::Gid::ROOT))?;
+        rustix::fs::fchmod(top, rustix::fs::Mode::from_raw_mode(0o755))?;
+        rustix::fs::syncfs(top)?;
+        Ok(folder)
     }
 
     /// What the host shows as using the device. With `claim`, an exclusive open is tried too.

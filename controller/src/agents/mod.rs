@@ -111,6 +111,20 @@ impl Link {
         Ok(())
     }
 
+    pub async fn import(&self, request: proto::ImportRequest) -> Result<(), AgentError> {
+        let answer = self.call(self.client.clone().import(request)).await?;
+        crash::point("Import");
+        self.caught_up(answer.revision).await;
+        Ok(())
+    }
+
+    pub async fn disown(&self, request: proto::DisownRequest) -> Result<(), AgentError> {
+        let answer = self.call(self.client.clone().disown(request)).await?;
+        crash::point("Disown");
+        self.caught_up(answer.revision).await;
+        Ok(())
+    }
+
     /// Growing a filesystem needs a `limit` of its own.
     pub async fn expand(
         &self,

@@ -33,6 +33,10 @@ pub const PURGE_PREFIX: &str = "purge.storage.berth.dev/";
 pub const ADOPTED_FROM: &str = "storage.berth.dev/adopted-from";
 /// On a PersistentVolume: its own UID gives it up. Its claim, their pods and itself are deleted, and nothing is wiped.
 pub const ABANDONED: &str = "storage.berth.dev/abandoned";
+/// On a PersistentVolume from another provisioner: how far its import is, as one of [`import`].
+pub const IMPORT: &str = "storage.berth.dev/import";
+/// On the same, or on a LocalStorage: what an import has replaced, as JSON, for undoing it.
+pub const IMPORTED_FROM: &str = "storage.berth.dev/imported-from";
 /// On the CA's Secret: replace the CA now.
 pub const ROTATE: &str = "storage.berth.dev/rotate";
 /// The label of what the controller makes in its own namespace.
@@ -71,6 +75,14 @@ pub mod ledger {
     pub fn key(kind: &str, name: &str) -> String {
         kind.chars().chain(name.chars()).take(253).collect()
     }
+}
+
+/// An admin writes the first of each pair, and the controller answers with the second.
+pub mod import {
+    pub const WANTED: &str = "Wanted";
+    pub const DONE: &str = "Done";
+    pub const UNWANTED: &str = "Unwanted";
+    pub const UNDONE: &str = "Undone";
 }
 
 /// Names that ArangoDB's operator puts on claims.

@@ -6,6 +6,7 @@ mod attempts;
 mod clock;
 mod decide;
 mod expand;
+mod import;
 mod job;
 mod manifest;
 #[cfg(test)]
@@ -40,7 +41,9 @@ use crate::{
     events::{Notice, Reason},
     kubernetes::ApiError,
     model::{Node, Pv, Site},
+    placement::{Decision, History, place},
     workers::Bell,
+    world::World,
 };
 
 /// How long a write may take to show in the watches before it is tried again.
@@ -86,6 +89,20 @@ struct Task {
     announced: bool,
     /// Whether this task has wiped the volume and dropped its finalizer.
     reclaimed: bool,
+}
+
+/// Why a volume waits, as far as that follows from the world alone.
+pub fn obstacle(world: &World, id: &VolumeId) -> Option<Notice> {
+    match decide(world, id, Now { time: Timestamp::now(), ..Now::default() }) {
+        Action::Wait(notice) | Action::Delay(notice, _) => Some(notice),
+        Action::Provision(claim) => match place(world, &claim, &History { impatient: true, ..History::default() }) {
+            Decision::Wait(message) | Decision::HandBack { why: message, .. } => {
+                Some(Notice { about: claim.reference.to_reference(), reason: Reason::ProvisioningFailed, message })
+            }
+            _ => None,
+        },
+        _ => None,
+    }
 }
 
 pub async fn run(context: Arc<Context>, all_attempts: Arc<AllAttempts>, mut bell: Bell<VolumeId>) {
@@ -167,6 +184,7 @@ impl Task {
             Action::Retire(pv) => ("abandon", self.retire(pv).await),
             Action::Retain(pv) => ("retain", self.retain(pv).await),
             Action::Adopt(step) => ("adopt", self.adopt(step).await),
+            Action::Import(pv, site, path) => ("import", self.import(pv, site, path.as_deref()).await),
             Action::Purge(site, owner) => ("purge", self.purge(site, owner).await),
         };
         if operation == "abandon" && result.is_err() {
@@ -227,6 +245,7 @@ fn failure(action: &Action, error: &Error) -> Notice {
         Action::Abandon(pv) | Action::Retire(pv) => (pv.to_reference(), Reason::VolumeFailedAbandon),
         Action::Adopt(Adoption::Drop(pv, _) | Adoption::Swap(pv, ..)) => (pv.to_reference(), Reason::VolumeFailedAdopt),
         Action::Adopt(Adoption::Create(site, _)) => (Node::reference(&site.node), Reason::VolumeFailedAdopt),
+        Action::Import(pv, ..) => (pv.to_reference(), Reason::VolumeFailedImport),
         Action::Purge(site, _) => (Node::reference(&site.node), Reason::VolumeFailedDelete),
         Action::Nothing | Action::Wait(_) | Action::Delay(..) => (Default::default(), Reason::VolumeConditionAbnormal),
     };

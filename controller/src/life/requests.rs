@@ -35,20 +35,24 @@ impl Task {
         self.context.kubernetes.send(request).await.map_err(|error| Error::Api(step, error))
     }
 
+    fn pv_name(&self) -> String {
+        self.context.cache.read().pvs.get(&self.id).map_or(self.id.as_str(), Pv::name).into()
+    }
+
     pub(super) async fn patch_pv(&self, change: Value) -> kube::Result<PersistentVolume> {
-        self.context.kubernetes.all().patch(self.id.as_str(), &PatchParams::default(), &Patch::Strategic(change)).await
+        self.context.kubernetes.all().patch(&self.pv_name(), &PatchParams::default(), &Patch::Strategic(change)).await
     }
 
     /// Only if it is still as it was seen. That is checked for an object that is already being deleted, too.
     pub(super) async fn delete_pv(&self, pv: &Pv) -> kube::Result<()> {
         let same = Preconditions { uid: Some(pv.uid.to_string()), resource_version: Some(pv.resource_version.clone()) };
         let api = self.context.kubernetes.all::<PersistentVolume>();
-        api.delete(self.id.as_str(), &DeleteParams::default().preconditions(same)).await.map(drop)
+        api.delete(pv.name(), &DeleteParams::default().preconditions(same)).await.map(drop)
     }
 
     pub(super) async fn live_pv(&self) -> Result<Option<Pv>, Error> {
         let api = self.context.kubernetes.all::<PersistentVolume>();
-        Ok(self.read("read the PersistentVolume", api.get_opt(self.id.as_str())).await?.and_then(Pv::from_object))
+        Ok(self.read("read the PersistentVolume", api.get_opt(&self.pv_name())).await?.and_then(Pv::from_object))
     }
 
     /// This very claim, if the API server has it and it may use the volume.

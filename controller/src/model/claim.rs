@@ -105,18 +105,23 @@ impl Claim {
         VolumeId::for_claim(&self.reference.uid)
     }
 
+    /// The ID of the volume that it is bound to, or that Berth would make for it.
+    pub fn volume(&self) -> VolumeId {
+        self.volume_name.as_deref().map_or_else(|| self.volume_id(), VolumeId::for_pv)
+    }
+
     /// Whether it has no volume, and its provisioner should make one.
     pub fn wants_volume(&self) -> bool {
         self.volume_name.is_none() && !self.deleting && !self.populated
     }
 
     pub fn is_bound_to(&self, id: &VolumeId) -> bool {
-        self.volume_name.as_deref() == Some(id.as_str())
+        self.volume_name.as_ref().is_some_and(|name| name == id.as_str() || VolumeId::for_pv(name) == *id)
     }
 
     /// Whether it is bound to the volume, or still could be.
     pub fn may_use(&self, id: &VolumeId) -> bool {
-        self.volume_name.as_deref().is_none_or(|name| name == id.as_str())
+        self.volume_name.is_none() || self.is_bound_to(id)
     }
 }
 

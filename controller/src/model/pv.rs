@@ -11,7 +11,7 @@ use k8s_openapi::{
 use super::{ClaimRef, annotation, wants_keeping};
 use crate::api::{
     CleanupSpec, Layout,
-    names::{self, k8s},
+    names::{self, import, k8s},
 };
 
 /// A pool on a node.
@@ -50,10 +50,22 @@ impl Reach {
     }
 }
 
-/// A PersistentVolume that Berth provisioned.
+/// An import that is not simply done. Berth does nothing else with the volume meanwhile.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Import {
+    /// With the path that the PersistentVolume points at.
+    Wanted(String),
+    Unwanted,
+    Undone,
+}
+
+/// A PersistentVolume that Berth provisioned, or has taken over.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pv {
     pub id: VolumeId,
+    /// Its name, if that is not its ID.
+    pub other_name: Option<Box<str>>,
+    pub import: Option<Import>,
     pub uid: Uid,
     pub resource_version: String,
     /// With the pool's path. Absent if the annotations were damaged.
@@ -102,12 +114,20 @@ impl Pv {
         let terms = spec.node_affinity.and_then(|affinity| affinity.required).map(|nodes| nodes.node_selector_terms);
         let mut rules = terms.into_iter().flatten().flat_map(|term| term.match_expressions.unwrap_or_default());
         let hostname = rules.find(|rule| rule.key == k8s::HOSTNAME).and_then(|rule| rule.values?.into_iter().next());
+        let (name, id) = meta.name.as_ref().map(|name| (name, VolumeId::for_pv(name)))?;
+        let path = spec.local.as_ref().map(|local| &local.path).or(spec.host_path.as_ref().map(|host| &host.path));
         let status = pv.status.unwrap_or_default();
         let claim = spec.claim_ref.and_then(|claim| {
             Some(ClaimRef { namespace: claim.namespace?, name: claim.name?, uid: claim.uid?.parse().ok()? })
         });
         Some(Self {
-            id: meta.name.as_ref()?.parse().ok()?,
+            other_name: (name != id.as_str()).then(|| name.as_str().into()),
+            id,
+            import: annotation(meta, names::IMPORT).filter(|state| *state != import::DONE).map(|state| match state {
+                import::WANTED => Import::Wanted(path.cloned().unwrap_or_default()),
+                import::UNWANTED => Import::Unwanted,
+                _ => Import::Undone,
+            }),
             uid: meta.uid.as_ref()?.parse().ok()?,
             resource_version: meta.resource_version.clone()?,
             site: site(),
@@ -145,6 +165,10 @@ impl Pv {
         })
     }
 
+    pub fn name(&self) -> &str {
+        self.other_name.as_deref().unwrap_or(self.id.as_str())
+    }
+
     pub fn site(&self) -> Option<&Site> {
         self.site.as_ref().map(|(site, _)| site)
     }
@@ -173,7 +197,7 @@ impl Pv {
         ObjectReference {
             api_version: Some("v1".into()),
             kind: Some("PersistentVolume".into()),
-            name: Some(self.id.to_string()),
+            name: Some(self.name().into()),
             uid: Some(self.uid.to_string()),
             ..Default::default()
         }
@@ -186,6 +210,8 @@ impl Pv {
     pub fn example(claim: ClaimRef, site: Site) -> Self {
         Self {
             id: VolumeId::for_claim(&claim.uid),
+            other_name: None,
+            import: None,
             uid: "pv".parse().unwrap(),
             resource_version: "1".into(),
             hostname: site.node.clone(),

@@ -123,10 +123,10 @@ impl<'a> Demand<'a> {
 
     /// Takes in another claim of the pod. Returns its order if it must be placed along.
     fn consider(&mut self, world: &'a World, other: &Claim) -> Result<Option<Order>, String> {
-        let id = world.volume_of(other);
-        let settled = id.as_ref().and_then(|id| world.settled_site(id));
+        let id = other.volume();
+        let settled = world.settled_site(&id);
         self.pinned = self.pinned.or(settled.map(|site| site.node.as_str()));
-        if id.is_some_and(|id| world.pending.contains(&id) && !world.pvs.contains_key(&id) && id == other.volume_id()) {
+        if world.pending.contains(&id) && !world.pvs.contains_key(&id) && id == other.volume_id() {
             return Order::check(world, other).map(Some);
         }
         match other.volume_name.as_ref().and_then(|name| world.reaches.get(name.as_str())) {
@@ -152,8 +152,7 @@ fn spread<'a>(world: &'a World, order: &Order, pod: Option<(&Pod, &Needs)>) -> O
     let mut spread =
         Spread { strict, topology_key: &settings.topology_key, by_domain: HashMap::new(), by_pool: HashMap::new() };
     for member in world.members(group).filter(|member| member.reference.uid != order.claim.reference.uid) {
-        let Some(id) = world.volume_of(member) else { continue };
-        let Some(Site { node, pool }) = world.site_of(&id) else { continue };
+        let Some(Site { node, pool }) = world.site_of(&member.volume()) else { continue };
         *spread.by_pool.entry((node, pool.as_str())).or_default() += 1;
         let same_pod = pod.is_some_and(|(_, needs)| needs.claims.contains(&member.reference.name));
         let domain = world.nodes.get(node).and_then(|node| node.labels.get(spread.topology_key));

@@ -8,7 +8,7 @@ mod verdict;
 
 use std::collections::{HashMap, HashSet};
 
-use berth_shared::ids::Uid;
+use berth_shared::ids::{PoolId, Uid};
 use demand::Demand;
 pub use demand::Order;
 use fit::Fit;
@@ -90,6 +90,20 @@ pub fn place(world: &World, claim: &Claim, history: &History) -> Decision {
         }
         decision => decision,
     }
+}
+
+/// The pools that would take a claim and those of its pod, or why the node cannot.
+pub type Verdict = Result<Vec<PoolId>, String>;
+
+pub fn verdicts(world: &World, claim: &Claim) -> Result<Vec<(String, Verdict)>, String> {
+    let (demand, history) = (Demand::gather(world, claim)?, History::default());
+    let (placer, pod) = (Placer { world, demand: &demand, history: &history }, PodFit::new(world, &demand, true));
+    let judge = |node| pod.allows(node).and_then(|_| pod.has_room(node)).and_then(|()| placer.fit(node));
+    Ok(world
+        .nodes
+        .keys()
+        .map(|node| (node.clone(), judge(node).map(|fit| fit.pools).map_err(|unfit| unfit.to_string())))
+        .collect())
 }
 
 fn versioned(claim: &Claim) -> (ClaimRef, String) {

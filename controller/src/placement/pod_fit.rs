@@ -28,7 +28,7 @@ fn destination<'a>(world: &'a World, pod: &'a Pod, tentative: bool) -> Option<&'
     pod.node.as_deref().or_else(|| {
         let needs = pod.needs.as_ref()?;
         let claims = || needs.claims.iter().filter_map(|name| world.claim_named(&needs.namespace, name));
-        let sited = claims().find_map(|claim| world.site_of(&world.volume_of(claim)?)).map(|site| site.node.as_str());
+        let sited = claims().find_map(|claim| world.site_of(&claim.volume())).map(|site| site.node.as_str());
         sited.or_else(|| claims().filter(|_| tentative).find_map(|claim| claim.selected_node.as_deref()))
     })
 }

@@ -61,7 +61,7 @@ fn all(context: &Context) -> Vec<Watch<'_>> {
                 Some(Pv::from_object(pv).ok_or(reach))
             },
             set: World::set_any_pv,
-            keys: |world| world.pvs.keys().map(ToString::to_string).chain(world.reaches.keys().cloned()).collect(),
+            keys: |world| world.pvs.values().map(|pv| pv.name().into()).chain(world.reaches.keys().cloned()).collect(),
         }
         .watch(context, kubernetes.all(), every()),
         Kind {

@@ -16,7 +16,7 @@ impl World {
         let (id, old) = (VolumeId::for_claim(&uid), self.claims.remove(&uid));
         let Some(latest) = new.as_ref().or(old.as_ref()) else { return };
         let name = (latest.reference.namespace.clone(), latest.reference.name.clone());
-        if let Some(bound) = self.volume_of(latest).filter(|bound| self.pvs.contains_key(bound)) {
+        if let Some(bound) = Some(latest.volume()).filter(|bound| self.pvs.contains_key(bound)) {
             if new.is_none() && latest.keep {
                 self.departed_keeps.insert(bound.clone(), uid.clone());
             }
@@ -41,7 +41,7 @@ impl World {
         pods.iter().for_each(|pod| self.wake_claims_of(pod));
 
         // An adoption may wait for the claim that names its volume.
-        let named = new.as_ref().and_then(|claim| claim.volume_name.as_ref()?.parse().ok());
+        let named = new.as_ref().map(Claim::volume);
         self.wakes.volumes.extend(named.filter(|id| self.nodes_by_wish.0.contains_key(id)));
         self.claims.extend(new.map(|new| (uid.clone(), new)));
         self.classify(&uid);
@@ -84,11 +84,6 @@ impl World {
 
     pub fn claim_named(&self, namespace: &str, name: &str) -> Option<&Claim> {
         self.claims.get(self.claims_by_name.get(&(namespace.into(), name.into()))?)
-    }
-
-    /// The ID of the volume that the claim is bound to, or that Berth would make for it.
-    pub fn volume_of(&self, claim: &Claim) -> Option<VolumeId> {
-        claim.volume_name.as_ref().map_or_else(|| Some(claim.volume_id()), |name| name.parse().ok())
     }
 
     pub fn group_of(&self, claim: &Claim) -> Option<&Group> {

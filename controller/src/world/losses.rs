@@ -28,7 +28,7 @@ fn is_missing(pool: &Pool) -> bool {
 
 impl World {
     pub fn loss(&self, pv: &Pv) -> Option<Loss> {
-        let site = pv.site().filter(|_| !pv.is_finished())?;
+        let site = pv.site().filter(|_| !pv.is_finished() && pv.import.is_none())?;
         if !self.nodes.contains_key(&site.node) {
             return self.nodes_by_hostname.get(&pv.hostname).next().is_none().then_some(Loss::Node);
         }

@@ -17,7 +17,8 @@ impl World {
             Some(Err(reach)) => self.reaches.insert(name.clone(), reach).and(None),
             None => None,
         };
-        if let Some(id) = name.parse().ok().filter(|id| own.is_some() || self.pvs.contains_key(id)) {
+        let id = VolumeId::for_pv(&name);
+        if own.is_some() || self.pvs.get(&id).is_some_and(|pv| pv.name() == name) {
             self.set_pv(id, own);
         }
     }

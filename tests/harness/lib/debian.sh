@@ -3,7 +3,7 @@
 
 # These are unpacked into the tools directory. Installing them would start system services or replace a package.
 declare -A UNPACKED=(
-  [etcd]=etcd-server [busybox]=busybox-static
+  [etcd]=etcd-server [busybox]=busybox-static [prometheus]=prometheus [promtool]=prometheus
   [containerd]=containerd [containerd-shim-runc-v2]=containerd [ctr]=containerd
 )
 
@@ -12,7 +12,7 @@ declare -A INSTALLED=(
   [cc]="gcc libc6-dev" [cni-plugins]=containernetworking-plugins [curl]="curl ca-certificates" [ip]=iproute2
   [losetup]=mount [mkfs.btrfs]=btrfs-progs [mkfs.ext4]=e2fsprogs [mkfs.xfs]=xfsprogs
   [mmdebstrap]="mmdebstrap debian-archive-keyring" [nsenter]=util-linux [pgrep]=procps [sfdisk]=fdisk
-  [unshare]=util-linux
+  [script]=bsdutils [unshare]=util-linux
 )
 
 is_present() {

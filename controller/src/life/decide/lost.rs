@@ -26,7 +26,7 @@ pub fn decide(world: &World, ledger: &Ledger, pv: &Pv, now: Now) -> Option<Actio
     let claim = world.bound_claim(pv);
     let about = claim.map_or_else(|| pv.to_reference(), |claim| claim.reference.to_reference());
     let notice =
-        |rest: &str| Notice { about, reason, message: format!("volume {} is lost, since {what}. {rest}", pv.id) };
+        |rest: &str| Notice { about, reason, message: format!("volume {} is lost, since {what}. {rest}", pv.name()) };
     let by_hand =
         |why: &str| format!("{why}. To give it up, annotate its PersistentVolume with {}={}", names::ABANDONED, pv.uid);
     let settings = world.storages.get(&pv.storage).map(|storage| &storage.spec.lost_nodes);
@@ -62,7 +62,6 @@ fn is_last_member(world: &World, claim: &Claim, has_shrunk: impl Fn(String) -> b
     let Some(group) = world.group_of(claim) else { return false };
     let others = || world.members(group).filter(|other| other.reference.uid != claim.reference.uid);
     let is_whole = |id: VolumeId| world.pvs.get(&id).is_some_and(|pv| !pv.abandoned && world.loss(pv).is_none());
-    let survives =
-        |other: &Claim| !other.deleting && other.volume_name.is_some() && world.volume_of(other).is_some_and(is_whole);
+    let survives = |other: &Claim| !other.deleting && other.volume_name.is_some() && is_whole(other.volume());
     (others().next().is_some() || has_shrunk(group.to_string())) && !others().any(survives)
 }

@@ -16,7 +16,7 @@ use super::{clock::Now, expand::Growth};
 use crate::{
     api::{CleanupSpec, names},
     events::{Notice, Reason},
-    model::{Claim, ClaimRef, Phase, Pv, Resize, Site, Stored, Workload, age},
+    model::{Claim, ClaimRef, Import, Phase, Pv, Resize, Site, Stored, Workload, age},
     world::World,
 };
 
@@ -53,6 +53,8 @@ pub enum Action {
     Adopt(Adoption),
     /// Wipe the orphan whose record has this UID.
     Purge(Site, Uid),
+    /// Have the agent record another provisioner's volume at this path, or else drop that record.
+    Import(Pv, Site, Option<String>),
 }
 
 pub fn decide(world: &World, id: &VolumeId, now: Now) -> Action {
@@ -113,6 +115,20 @@ fn wait(pv: &Pv, reason: Reason, message: String) -> Action {
 fn tend(world: &World, pv: &Pv, now: Now) -> Action {
     if pv.is_finished() {
         return Action::Nothing;
+    }
+    match (&pv.import, pv.site()) {
+        (None, _) => {}
+        (Some(Import::Wanted(path)), Some(site)) => {
+            return Action::Import(pv.clone(), site.clone(), Some(path.clone()));
+        }
+        (Some(Import::Unwanted), Some(site)) => return Action::Import(pv.clone(), site.clone(), None),
+        _ => {
+            return wait(
+                pv,
+                Reason::VolumeFailedImport,
+                "Berth leaves it alone: finish with kubectl berth import --undo".into(),
+            );
+        }
     }
     if pv.abandoned {
         return if pv.reclaim_policy == "Retain" { Action::Retire(pv.clone()) } else { Action::Retain(pv.clone()) };
@@ -193,7 +209,9 @@ fn serve(world: &World, pv: &Pv, stored: Option<&Stored>) -> Action {
 
 fn unreachable(world: &World, pv: &Pv, site: &Site, why: String) -> String {
     match world.moved_to(site) {
-        Some(node) => format!("{why}. Node {node} has the disk: to use it there, run kubectl berth adopt {}", pv.id),
+        Some(node) => {
+            format!("{why}. Node {node} has the disk: to use it there, run kubectl berth adopt {}", pv.name())
+        }
         None => why,
     }
 }
@@ -234,7 +252,7 @@ fn release(world: &World, pv: &Pv, stored: Option<&Stored>, now: Now) -> Action 
             let delay = humantime::format_duration(delay);
             let message = format!(
                 "the volume is wiped {delay} after its release: to keep it, run kubectl berth undelete {}",
-                pv.id
+                pv.name()
             );
             Action::Delay(Notice { about: pv.to_reference(), reason: Reason::VolumeDeleteDelayed, message }, left)
         }

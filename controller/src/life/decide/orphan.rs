@@ -150,7 +150,9 @@ fn manifest(world: &World, id: &VolumeId, found: &Found, target: &ClaimRef, toke
         access_modes: request.map_or_else(|| vec!["ReadWriteOnce".into()], |request| request.access_modes.clone()),
         claim: ObjectReference { uid, ..target.to_reference() },
     };
-    Ok(Action::Adopt(Adoption::Create(site.clone(), manifest.adopting(token).into())))
+    let mut pv = manifest.adopting(token);
+    pv.metadata.name = claim.and_then(|claim| claim.volume_name.clone()).or(pv.metadata.name);
+    Ok(Action::Adopt(Adoption::Create(site.clone(), pv.into())))
 }
 
 /// Wipes an orphan if that is wished for, and otherwise says how to be rid of it.

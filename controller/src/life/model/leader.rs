@@ -103,7 +103,7 @@ fn save(mut manifest: PersistentVolume) -> Step {
 pub fn steps(world: &mut World, leader: usize, id: &VolumeId, action: Action) -> Vec<Step> {
     let id = id.clone();
     match action {
-        Action::Nothing | Action::Wait(_) | Action::Delay(..) | Action::Resume(_) => Vec::new(),
+        Action::Nothing | Action::Wait(_) | Action::Delay(..) | Action::Resume(_) | Action::Import(..) => Vec::new(),
         Action::Provision(claim) => {
             let Decision::Place(mut plan) = place(world, &claim, &History::default()) else { return Vec::new() };
             let (order, site) = plan.remove(0);

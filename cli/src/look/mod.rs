@@ -1,0 +1,8 @@
+//! The commands that change nothing.
+
+pub mod pools;
+pub mod status;
+pub mod uninstall;
+pub mod volumes;
+pub mod why;
+pub mod wipes;

@@ -1,0 +1,239 @@
+//! `status`: the gist, and a doctor's checks.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use berth_controller::{
+    api::{LocalStorageStatus, names::ledger},
+    insight::{Reason, obstacle},
+};
+use berth_shared::proto::{CleanPhase, Layout, VolumeState};
+use console::Color;
+use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
+use kube::{Api, ResourceExt};
+use serde::Serialize;
+
+use super::volumes::VolumeRow;
+use crate::{
+    Finding,
+    cluster::Cluster,
+    options::Format,
+    output::{self, Cell, Row, cell},
+    picture::{Picture, is_part},
+};
+
+/// Without `-o wide`, one kind of problem gets so many lines.
+const OF_A_KIND: usize = 5;
+/// A leader renews its Lease far more often. This also allows for a clock that is off.
+const STALE_SECONDS: i64 = 60;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug, Serialize)]
+pub enum Level {
+    Problem,
+    /// Worth knowing, and perhaps intended.
+    Note,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Check {
+    pub level: Level,
+    pub check: String,
+    pub subject: String,
+    /// The cause and the remedy.
+    pub message: String,
+}
+
+impl Check {
+    pub fn new(level: Level, check: &str, subject: impl ToString, message: impl ToString) -> Self {
+        Self { level, check: check.into(), subject: subject.to_string(), message: message.to_string() }
+    }
+}
+
+impl Row for Check {
+    fn cells(&self) -> Vec<(&'static str, Cell)> {
+        let colour = if self.level == Level::Problem { Color::Red } else { Color::Yellow };
+        let level = cell(format!("{:?}", self.level)).coloured(Some(colour));
+        vec![
+            ("LEVEL", level),
+            ("+CHECK", cell(&self.check)),
+            ("SUBJECT", cell(&self.subject)),
+            ("MESSAGE", cell(&self.message)),
+        ]
+    }
+}
+
+#[derive(Serialize)]
+struct Storage {
+    name: String,
+    #[serde(flatten)]
+    status: LocalStorageStatus,
+}
+
+impl Row for Storage {
+    fn cells(&self) -> Vec<(&'static str, Cell)> {
+        let LocalStorageStatus { storage_class, nodes, capacity, allocated, volumes, orphans, lost_volumes, .. } =
+            &self.status;
+        vec![
+            ("STORAGE", cell(&self.name)),
+            ("CLASS", cell(storage_class)),
+            ("NODES", cell(format!("{}/{}", nodes.ready, nodes.selected)).red_if(nodes.ready == 0)),
+            ("CAPACITY", cell(capacity)),
+            ("ALLOCATED", cell(allocated)),
+            ("VOLUMES", cell(volumes)),
+            ("ORPHANS", cell(orphans)),
+            ("LOST", cell(lost_volumes).red_if(*lost_volumes > 0)),
+        ]
+    }
+}
+
+#[derive(Serialize)]
+struct Status {
+    leader: Option<String>,
+    agents: usize,
+    storages: Vec<Storage>,
+    checks: Vec<Check>,
+}
+
+async fn leader(cluster: &Cluster, picture: &Picture) -> anyhow::Result<Option<String>> {
+    let lease =
+        Api::<Lease>::namespaced(cluster.client.clone(), &picture.namespace).get_opt("berth-controller").await?;
+    let is_fresh = |renewed: &Timestamp| Timestamp::now().duration_since(*renewed).as_secs() < STALE_SECONDS;
+    let spec = lease
+        .and_then(|lease| lease.spec)
+        .filter(|spec| spec.renew_time.as_ref().is_some_and(|time| is_fresh(&time.0)));
+    Ok(spec.and_then(|spec| spec.holder_identity).filter(|holder| !holder.is_empty()))
+}
+
+fn check_berth(picture: &Picture, has_leader: bool) -> Vec<Check> {
+    let namespace = &picture.namespace;
+    let mut checks = Vec::new();
+    if !has_leader {
+        let remedy = format!(
+            "no controller leads, so no claim is served: check kubectl -n {namespace} get pods, or give --berth-namespace"
+        );
+        checks.push(Check::new(Level::Problem, "Leader", "controller", remedy));
+    }
+    for pod in picture.pods.iter().filter(|pod| is_part(pod, "controller") || is_part(pod, "agent")) {
+        let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        if !conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True") {
+            let remedy = format!("it is not ready: run kubectl -n {namespace} describe pod {}", pod.name_any());
+            checks.push(Check::new(Level::Problem, "Pod", format!("pod/{}", pod.name_any()), remedy));
+        }
+    }
+    checks.extend(
+        picture.silent.iter().map(|(node, why)| Check::new(Level::Problem, "Agent", format!("node/{node}"), why)),
+    );
+    let versions: BTreeSet<_> = picture.inventories.values().map(|info| info.version.as_str()).collect();
+    if versions.len() > 1 {
+        checks.push(Check::new(Level::Note, "Version", "agents", format!("they run {versions:?}: finish the upgrade")));
+    }
+    if picture.world.storages.is_empty() {
+        checks.push(Check::new(
+            Level::Note,
+            "Storage",
+            "cluster",
+            "there is no LocalStorage: create one to get a class",
+        ));
+    }
+    for node in picture.world.ledger.entries.keys().filter_map(|key| key.strip_prefix(ledger::HOLD)) {
+        let remedy = format!("it is under a maintenance hold: kubectl berth hold --release {node} ends that");
+        checks.push(Check::new(Level::Note, "Hold", format!("node/{node}"), remedy));
+    }
+    checks
+}
+
+fn check_storage(picture: &Picture) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for (name, storage) in &picture.world.storages {
+        let problems = storage.status.iter().flat_map(|status| &status.problems);
+        checks.extend(
+            problems.map(|problem| Check::new(Level::Problem, "Storage", format!("localstorage/{name}"), problem)),
+        );
+    }
+    for (node, pool) in picture.pools() {
+        let subject = format!("{node}:{}", pool.path);
+        if pool.cordoned {
+            let remedy = format!("it is cordoned: kubectl berth uncordon {node} {} ends that", pool.path);
+            checks.push(Check::new(Level::Note, "Cordon", &subject, remedy));
+        }
+        let filesystem = pool.filesystem.as_ref().filter(|_| pool.layout() == Layout::Directory);
+        if filesystem.is_some_and(|filesystem| filesystem.used_bytes > filesystem.size_bytes / 10 * 9) {
+            checks.push(Check::new(
+                Level::Problem,
+                "Space",
+                &subject,
+                "its filesystem is over 90% full: free some space or add a disk",
+            ));
+        }
+    }
+    checks
+}
+
+fn check_volumes(picture: &Picture) -> Vec<Check> {
+    let world = &picture.world;
+    let wished = world.nodes.values().flat_map(|node| &node.wishes).map(|(id, _)| id);
+    let ids: BTreeSet<_> = world.pvs.keys().chain(&world.pending).chain(wished).collect();
+    let notices =
+        ids.into_iter().filter_map(|id| obstacle(world, id)).filter(|notice| notice.reason != Reason::VolumeOrphaned);
+    let mut checks = Vec::from_iter(notices.map(|notice| {
+        let level = if notice.reason == Reason::VolumeDeleteDelayed { Level::Note } else { Level::Problem };
+        let subject = [notice.about.namespace, notice.about.name].into_iter().flatten().collect::<Vec<_>>().join("/");
+        Check::new(level, &format!("{:?}", notice.reason), subject, notice.message)
+    }));
+    for (node, volume) in picture.volumes() {
+        let held_up = volume.wipe.as_ref().filter(|wipe| wipe.phase() != CleanPhase::Wiping && !wipe.detail.is_empty());
+        let problem = match held_up {
+            Some(wipe) => Some(("Wipe", format!("its wipe is held up: {}", wipe.detail))),
+            None => {
+                (volume.state() == VolumeState::Frozen).then(|| ("Frozen", format!("it is frozen: {}", volume.problem)))
+            }
+        };
+        checks.extend(
+            problem.map(|(check, message)| Check::new(Level::Problem, check, format!("{node}:{}", volume.id), message)),
+        );
+    }
+    for row in VolumeRow::all(picture).iter().filter(|row| row.is_orphan()) {
+        let remedy = "it holds data and has no PersistentVolume: run kubectl berth adopt or purge on it";
+        checks.push(Check::new(Level::Note, "Orphan", format!("{}:{}", row.node, row.id), remedy));
+    }
+    checks
+}
+
+pub fn finding(checks: &[Check]) -> Finding {
+    if checks.iter().any(|check| check.level == Level::Problem) { Finding::Trouble } else { Finding::Fine }
+}
+
+/// The worst first, and few of each kind unless the format is wide.
+pub fn show(format: Option<Format>, checks: &[Check]) -> anyhow::Result<()> {
+    let (mut shown, mut counts) = (checks.to_vec(), BTreeMap::<_, usize>::new());
+    shown.sort_by_key(|check| check.level);
+    shown.retain(|check| {
+        format.is_some() || *counts.entry(check.check.clone()).and_modify(|count| *count += 1).or_default() < OF_A_KIND
+    });
+    output::table(format, &shown)?;
+    match checks.len() - shown.len() {
+        0 => Ok(()),
+        more => output::say(format!("{more} more of these kinds: -o wide shows them.")),
+    }
+}
+
+pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {
+    let (picture, format) = (Picture::with_pods(cluster).await?, cluster.options.output);
+    let leader = leader(cluster, &picture).await?;
+    let storages = picture
+        .world
+        .storages
+        .iter()
+        .map(|(name, s)| Storage { name: name.clone(), status: s.status.clone().unwrap_or_default() });
+    let checks = [check_berth(&picture, leader.is_some()), check_storage(&picture), check_volumes(&picture)].concat();
+    let status = Status { leader, agents: picture.inventories.len(), storages: storages.collect(), checks };
+    if !output::for_programs(format, &status)? {
+        let (leader, nodes) = (status.leader.as_deref().unwrap_or("none"), picture.world.nodes.len());
+        output::say(format!("Leader: {leader}. Agents: {} answer, of {nodes} nodes.", status.agents))?;
+        output::raw("\n").and_then(|()| output::table(format, &status.storages)).and_then(|()| output::raw("\n"))?;
+        show(format, &status.checks)?;
+        if finding(&status.checks) == Finding::Fine {
+            output::say("No problems found.")?;
+        }
+    }
+    Ok(finding(&status.checks))
+}

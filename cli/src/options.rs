@@ -1,0 +1,200 @@
+//! The command line.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+/// Inspect and mend Berth's local storage
+///
+/// Exit codes: 0 all is well; 1 the command failed or was declined; 2 wrong usage; 3 it found a problem, or an agent
+/// did not answer.
+#[derive(Parser)]
+#[command(name = "kubectl-berth", bin_name = "kubectl berth", version)]
+pub struct Options {
+    #[command(flatten)]
+    pub common: Common,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Clone, Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Common {
+    /// The kubeconfig file [default: $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, global = true)]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context
+    #[arg(long, global = true)]
+    pub context: Option<String>,
+    /// The namespace of claims [default: the context's]
+    #[arg(short, long, global = true)]
+    pub namespace: Option<String>,
+    /// Claims of all namespaces
+    #[arg(short = 'A', long, global = true)]
+    pub all_namespaces: bool,
+    /// The namespace that Berth is installed in
+    #[arg(long, global = true, env = "BERTH_NAMESPACE", default_value = "berth-system")]
+    pub berth_namespace: String,
+    /// The output's format
+    #[arg(short, long, global = true)]
+    pub output: Option<Format>,
+    /// How long to wait for an answer, or for a change to take effect
+    #[arg(long, global = true, default_value = "60s", value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Wide,
+    Json,
+    Yaml,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check Berth and all its storage, and name the remedy for what is wrong
+    Status,
+    /// List the folders and mounted disks that hold volumes
+    Pools(Only),
+    /// List the block devices, and why any is left alone
+    Devices(Only),
+    /// List volumes; with --node, all that is pinned to that node
+    Volumes(Only),
+    /// List the volumes that hold data and have no PersistentVolume
+    Orphans(Only),
+    /// Show the wipes under way
+    Wipes {
+        #[command(flatten)]
+        only: Only,
+        /// Follow them until none is left
+        #[arg(short, long)]
+        watch: bool,
+    },
+    /// Say for each node whether it could take a claim
+    Why { claim: String },
+    /// Bind an orphan, or a retained, restored or moved volume, to a claim
+    Adopt(Adoption),
+    /// Take back a released volume that has not been wiped yet
+    Undelete(Adoption),
+    /// Wipe an orphan
+    Purge {
+        volume: String,
+        #[command(flatten)]
+        only: Only,
+        #[command(flatten)]
+        care: Care,
+    },
+    /// Wipe a used device, so that it is offered
+    #[command(alias = "enroll")]
+    Enrol(Disk),
+    /// Put no new volume on a pool or device
+    Cordon(Disk),
+    /// Undo cordon
+    Uncordon(Disk),
+    /// Keep Berth from giving up a node's volumes, even if its Node is deleted
+    Hold {
+        node: String,
+        /// End the hold
+        #[arg(long)]
+        release: bool,
+        #[command(flatten)]
+        care: Care,
+    },
+    /// Give up a dead node or disk: delete its claims, their pods and its PersistentVolumes. Nothing is wiped
+    Forget {
+        node: String,
+        /// Only this pool or device, by its ID or path
+        disk: Option<String>,
+        #[command(flatten)]
+        care: Care,
+    },
+    /// Say what would be left unfinished if Berth were uninstalled now
+    CheckUninstall,
+    /// Take over another provisioner's configuration and volumes, in place. It is a dry run without --apply
+    Import(Import),
+    /// Print a completion script for kubectl-berth
+    Completion { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Only {
+    /// Only on this node
+    #[arg(long)]
+    pub node: Option<String>,
+}
+
+impl Only {
+    pub fn admits(&self, node: &str) -> bool {
+        self.node.as_ref().is_none_or(|only| only == node)
+    }
+}
+
+#[derive(Clone, Copy, Args)]
+pub struct Care {
+    /// Say what would happen, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask
+    #[arg(short, long)]
+    pub yes: bool,
+}
+
+#[derive(Args)]
+pub struct Adoption {
+    /// The volume or PersistentVolume, or the name of the claim that it had
+    pub volume: String,
+    /// The claim to bind it to [default: the one that it had]
+    pub claim: Option<String>,
+    #[command(flatten)]
+    pub only: Only,
+    /// Reserve the volume for the claim, and leave creating that to you or to a StatefulSet
+    #[arg(long)]
+    pub reserve: bool,
+    #[command(flatten)]
+    pub care: Care,
+}
+
+#[derive(Args)]
+pub struct Disk {
+    pub node: String,
+    /// The pool's or device's ID or path
+    pub disk: String,
+    #[command(flatten)]
+    pub care: Care,
+}
+
+#[derive(Args)]
+pub struct Import {
+    pub source: Source,
+    /// Read the configuration from this file, in YAML or JSON, and not from the cluster
+    #[arg(short = 'f', long, value_name = "FILE")]
+    pub from: Option<PathBuf>,
+    /// The provisioner's ConfigMap [default: the only one that looks like it]
+    #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with = "from")]
+    pub config_map: Option<String>,
+    /// For static: a class of volumeMode Filesystem whose entries are block devices
+    #[arg(long, value_name = "CLASS")]
+    pub devices: Vec<String>,
+    /// Only convert the file, with no cluster
+    #[arg(long, requires = "from", conflicts_with_all = ["apply", "undo"])]
+    pub offline: bool,
+    /// Give the volumes and the classes back
+    #[arg(long)]
+    pub undo: bool,
+    /// Make the changes
+    #[arg(long)]
+    pub apply: bool,
+    #[command(flatten)]
+    pub care: Care,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Source {
+    /// local-path-provisioner
+    LocalPath,
+    /// sig-storage-local-static-provisioner
+    Static,
+    /// ArangoLocalStorage
+    Arango,
+}

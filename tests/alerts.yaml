@@ -1,0 +1,80 @@
+# For `promtool test rules`. Each alert has a series that fires it and one that must not.
+rule_files: [../manifests/chart/files/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'berth_agent_pool_size_bytes{node="a",path="/full",layout="Directory"}', values: 100x90}
+      - {series: 'berth_agent_pool_used_bytes{node="a",path="/full",layout="Directory"}', values: 86x90}
+      - {series: 'berth_agent_pool_size_bytes{node="a",path="/roomy",layout="Directory"}', values: 100x90}
+      - {series: 'berth_agent_pool_used_bytes{node="a",path="/roomy",layout="Directory"}', values: 85x90}
+      - {series: 'berth_agent_pool_size_bytes{node="a",path="/preallocated",layout="Image"}', values: 100x90}
+      - {series: 'berth_agent_pool_used_bytes{node="a",path="/preallocated",layout="Image"}', values: 95x90}
+      - {series: 'berth_agent_volume_size_bytes{namespace="db",persistentvolumeclaim="over"}', values: 10x90}
+      - {series: 'berth_agent_volume_used_bytes{namespace="db",persistentvolumeclaim="over"}', values: 11x90}
+      - {series: 'berth_agent_volume_size_bytes{namespace="db",persistentvolumeclaim="full"}', values: 10x90}
+      - {series: 'berth_agent_volume_used_bytes{namespace="db",persistentvolumeclaim="full"}', values: 10x90}
+      - {series: 'berth_agent_pool_faulty{node="a",path="/gone"}', values: 1x90}
+      - {series: 'berth_agent_pool_faulty{node="a",path="/back"}', values: 1x3 0x86}
+      - {series: 'berth_controller_agent_up{node="a"}', values: 0x90}
+      - {series: 'berth_controller_agent_up{node="b"}', values: 0x5 1x84}
+      - {series: 'berth_controller_leader{pod="one"}', values: 1x69 0x20}
+      - {series: 'berth_controller_leader{pod="two"}', values: 0x90}
+      - {series: 'berth_agent_unfinished_wipes{node="a",phase="Waiting"}', values: 1x90}
+      - {series: 'berth_agent_unfinished_wipes{node="b",phase="Wiping"}', values: 1x90}
+      - {series: 'berth_agent_wipe_failures_total{node="b"}', values: 0x5 1x84}
+      - {series: 'berth_agent_wipe_failures_total{node="c"}', values: 0+1x90}
+      - {series: berth_controller_waiting_claims, values: 2x69 0x20}
+      - {series: 'berth_controller_lost_volumes{node="a",storage="fast"}', values: 3x69 stale}
+      - {series: berth_controller_orphans, values: 4x69 0x20}
+    alert_rule_test:
+      - eval_time: 65m
+        alertname: BerthPoolFilling
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a, path: /full, layout: Directory}
+            exp_annotations: {summary: Pool /full on a is over 85% full. Free some space or add a disk.}
+      - eval_time: 65m
+        alertname: BerthVolumeOverSize
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, persistentvolumeclaim: over}
+            exp_annotations: {summary: "Claim db/over holds more than its size. Grow it, or delete some data."}
+      - eval_time: 6m
+        alertname: BerthPoolMissing
+        exp_alerts:
+          - exp_labels: {severity: critical, node: a, path: /gone}
+            exp_annotations: {summary: "/gone on a is missing, read-only or failing. Run kubectl berth status."}
+      - eval_time: 11m
+        alertname: BerthAgentDown
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations: {summary: "The agent on a is out of reach. Check the node and the agent's pod."}
+      - {eval_time: 65m, alertname: BerthNoLeader}
+      - eval_time: 80m
+        alertname: BerthNoLeader
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "No controller leads, so no claim is served. Check the controller's pods."}
+      - eval_time: 55m
+        alertname: BerthWipeFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations: {summary: A wipe on a keeps failing or waiting. Run kubectl berth wipes.}
+          - exp_labels: {severity: warning, node: c}
+            exp_annotations: {summary: A wipe on c keeps failing or waiting. Run kubectl berth wipes.}
+      - eval_time: 65m
+        alertname: BerthClaimWaiting
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: 2 claims wait for a volume. Run kubectl berth status.}
+      - {eval_time: 80m, alertname: BerthClaimWaiting}
+      - eval_time: 65m
+        alertname: BerthNodeLost
+        exp_alerts:
+          - exp_labels: {severity: critical, node: a, storage: fast}
+            exp_annotations: {summary: "3 volumes of fast on a are lost. Bring the node or disk back, or run kubectl berth forget."}
+      - {eval_time: 80m, alertname: BerthNodeLost}
+      - eval_time: 65m
+        alertname: BerthOrphans
+        exp_alerts:
+          - exp_labels: {severity: info}
+            exp_annotations: {summary: 4 volumes hold data and have no PersistentVolume. Run kubectl berth orphans.}
+      - {eval_time: 80m, alertname: BerthOrphans}

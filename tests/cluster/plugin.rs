@@ -1,0 +1,198 @@
+//! `kubectl berth`, as an admin runs it.
+
+use std::{
+    io::Write,
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    api::*,
+    bay::{Bay, NODE},
+    disk::{Disk, unmount},
+    objects::{self, claim, claim_on},
+    scene::Scene,
+    support::{from_harness, run, until},
+};
+
+fn through_kubectl(mut command: Command) -> Command {
+    let folder = Path::new(&from_harness("BERTH_PLUGIN")).parent().unwrap().display().to_string();
+    command.env("PATH", format!("{folder}:{}", from_harness("PATH"))).stdin(Stdio::null());
+    command
+}
+
+/// The exit code, and standard output followed by standard error.
+pub fn berth(words: &str) -> (i32, String) {
+    let output = through_kubectl(harness(&["run", "kubectl", "berth"])).args(words.split(' ')).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[track_caller]
+pub fn expect(words: &str, code: i32, says: &str) -> String {
+    let (found, output) = berth(words);
+    assert!(found == code && output.contains(says) && !output.contains('\x1b'), "{words}: exit code {found}\n{output}");
+    output
+}
+
+#[track_caller]
+pub fn items(words: &str) -> Vec<Value> {
+    let output = berth(&format!("{words} -o json")).1;
+    let first = serde_json::Deserializer::from_str(&output).into_iter::<Value>().next().unwrap();
+    first.expect(&output)["items"].as_array().unwrap().clone()
+}
+
+/// Runs on a terminal, where `answer` is typed.
+fn on_terminal(words: &str, answer: &str) -> String {
+    let mut command = through_kubectl(harness(&[
+        "run",
+        "script",
+        "--quiet",
+        "--command",
+        &format!("stty cols 200; kubectl berth {words}"),
+        "/dev/null",
+    ]));
+    let mut process = command
+        .env("TERM", "xterm")
+        .env_remove("NO_COLOR")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut keyboard = process.stdin.take().unwrap();
+    keyboard.write_all(answer.as_bytes()).unwrap();
+    String::from_utf8(process.wait_with_output().unwrap().stdout).unwrap()
+}
+
+#[test]
+fn the_plugin_follows_kubectls_habits() {
+    let scene = Scene::shared("habits");
+    scene.storage(3, json!({}));
+    let (pv, namespace) = (scene.volume_on("node-1", "data"), &scene.name);
+    assert!(!expect("volumes", 0, "").contains(&pv.name()));
+    for scope in [&format!("-n {namespace}"), "-A", "--node node-1"] {
+        expect(&format!("volumes {scope}"), 0, &pv.name());
+    }
+    assert!(!expect("volumes --node node-2", 0, "").contains(&pv.name()));
+    expect(&format!("volumes -n {namespace} -o wide"), 0, &pv.path());
+    expect(&format!("volumes -n {namespace} -o yaml"), 0, "sizeBytes: 4194304");
+    let measured = until(
+        "it is measured",
+        || items(&format!("volumes -n {namespace}")).remove(0),
+        |row| row["usedBytes"].is_u64(),
+    );
+    let fields = ["claim", "node", "state", "sizeEnforced"].map(|field| measured[field].clone());
+    assert_eq!(json!(fields), json!(["data", "node-1", "Bound", false]));
+    assert!(items("pools --node node-1").iter().any(|pool| pool["path"] == scene.pool() && pool["volumes"] == 1));
+
+    let config = format!("{}/admin.conf", from_harness("BERTH_CLUSTER"));
+    let mut alone = Command::new(from_harness("BERTH_PLUGIN"));
+    assert!(
+        run(alone.args(["pools", "--kubeconfig", &config, "--context", "berth"]).env("KUBECONFIG", "/nowhere"))
+            .contains("[#")
+    );
+    expect("pools --context other", 1, "check --kubeconfig and --context");
+    expect("pools --node nowhere", 1, "there is no node nowhere");
+    expect("pools -o xml", 2, "possible values");
+    expect("completion bash", 0, "complete -F");
+}
+
+#[test]
+fn why_gives_a_verdict_for_each_node_and_a_cordon_changes_it() {
+    let scene = Scene::shared("why");
+    scene.storage_on_disks(&[16, 64], json!({}));
+    let (why, pool) = (format!("why data -n {}", scene.name), scene.disk_pool());
+    scene.add_claim(claim("data", &scene.name, "32Mi"));
+    expect(&why, 0, "waits for a pod");
+    assert_eq!(
+        json!(Vec::from_iter(items(&why).iter().map(|verdict| verdict["fits"].clone()))),
+        json!([false, true, false])
+    );
+
+    expect(&format!("cordon node-2 {pool} --dry-run"), 0, "dry run");
+    expect(&why, 0, "it is full");
+    expect(&format!("cordon node-2 {pool}"), 0, "no new volumes");
+    scene.add_pod(objects::pod("user", &["data"]));
+    expect(&why, 3, "it is cordoned");
+    expect("status -o wide", 3, &format!("{}/data", scene.name));
+    expect(&format!("uncordon node-2 {pool}"), 0, "again");
+    assert_eq!(scene.node_of("user"), "node-2");
+    expect(&why, 0, "has its volume on node node-2");
+}
+
+#[test]
+fn volumes_are_undeleted_adopted_and_purged_and_nothing_is_lost_unasked() {
+    let scene = Scene::shared("mend");
+    scene.storage(3, json!({"cleanup": {"delay": "1h"}}));
+    let [oops, orphan, junk] = ["oops", "orphan", "junk"].map(|claim| scene.volume_on("node-1", claim));
+    let namespace = format!("-n {}", scene.name);
+    expect(&format!("purge {} --yes", oops.name()), 1, "no orphan");
+    expect(&format!("adopt {} thief {namespace}", oops.name()), 1, "has it");
+    delete(&scene.url("persistentvolumeclaims"));
+    await_event(&oops.0, "VolumeDeleteDelayed", "undelete");
+    expect("check-uninstall -o wide", 3, &oops.name());
+    expect(&format!("undelete oops {namespace}"), 0, "The claim is bound");
+    assert!(scene.await_bound("oops").is_intact());
+
+    for pv in [&orphan, &junk] {
+        patch(&pv.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
+        delete(&pv.url());
+        await_gone(&pv.url());
+    }
+    assert_eq!(items(&format!("orphans {namespace}")).len(), 2);
+    expect(&format!("adopt {} heir {namespace}", orphan.name()), 0, "The claim is bound");
+    assert!(scene.await_bound("heir").is_intact());
+
+    let purge = format!("purge {}", junk.name());
+    expect(&purge, 1, "give --yes");
+    expect(&format!("{purge} --yes --dry-run"), 0, "junk");
+    assert!(on_terminal(&purge, "n\n").contains("declined") && junk.is_intact());
+    assert!(on_terminal(&purge, "y\n").contains("has begun"));
+    until("it is wiped", || junk.is_wiped(), |wiped| *wiped);
+    assert!(!get(&node_url("node-1"))["metadata"]["annotations"].to_string().contains(&junk.name()));
+}
+
+#[test]
+fn a_used_device_is_explained_enrolled_and_its_wipe_followed() {
+    let scene = Scene::alone("enrol");
+    let bay = Bay::new(&scene, &[16, 96]);
+    bay.loops[1].sh("mkswap --quiet $DEVICE");
+    bay.offer(json!({"cleanup": {"method": "Shred", "passes": 100}}));
+    let [blank, used] = [0, 1].map(|n| format!("{NODE} {}/{n}", scene.disk()));
+    expect("devices", 0, "signature of swap");
+    assert!(on_terminal("devices", "").contains("\x1b[31mLeftAlone"));
+    expect(&format!("enrol {blank} --yes"), 1, "only a device that is left alone");
+    expect(&format!("enrol {used} --yes"), 0, "has begun");
+    let wipes =
+        until("it has an estimate", || items("wipes"), |wipes| wipes.iter().any(|wipe| wipe["secondsLeft"].is_u64()));
+    assert!(wipes.iter().any(|wipe| wipe["totalBytes"] == 101_u64 * (96 << 20)));
+    let screen = on_terminal(&format!("wipes --watch --node {NODE}"), "");
+    assert!(screen.contains(" left") && screen.contains("done"), "{screen}");
+    assert!(bay.loops[1].is_zeroed());
+}
+
+#[test]
+fn a_dead_disk_is_forgotten_only_if_it_is_dead_and_not_held() {
+    let scene = Scene::alone("forget");
+    scene.clear_ledger();
+    let (disk, at) = (Disk::new(&scene, "dead", 32), scene.disk());
+    disk.mount("node-2", &at);
+    scene.storage(1, json!({"localPath": [at], "nodeSelector": {"kubernetes.io/hostname": "node-2"}}));
+    let (pv, forget) = (scene.volume_on("node-2", "data"), format!("forget node-2 {at} --yes"));
+    assert!(!berth("status -o wide").1.contains(&format!("{}/data", scene.name)));
+    expect(&forget, 1, "in order");
+
+    expect("hold node-2", 0, "gives up no volume");
+    unmount("node-2", &at);
+    scene.await_status("it is lost", |status| status["lostVolumes"] == 1);
+    expect("status -o wide", 3, &format!("volume {} is lost", pv.name()));
+    expect(&forget, 1, "under a hold");
+    expect("hold --release node-2", 0, "ends");
+    expect(&format!("{forget} --dry-run"), 0, &pv.name());
+    assert!(get(&pv.url())["metadata"]["annotations"]["storage.berth.dev/abandoned"].is_null());
+    expect(&forget, 0, "1 volumes are given up");
+    disk.mount("node-2", &at);
+    scene.add_claim(claim_on("node-2", "data", &scene.name));
+    assert!(scene.await_bound("data").name() != pv.name() && pv.is_intact());
+}
