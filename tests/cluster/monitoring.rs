@@ -89,7 +89,7 @@ fn every_query_of_the_dashboard_and_the_alerts_finds_what_it_is_for() {
 
     let dashboard: Value = serde_json::from_str(&text(&of_kind("ConfigMap")["data"]["berth.json"])).unwrap();
     let queries = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
-    assert!(queries.map(|target| await_series(&text(&target["expr"]), "")).count() > 10);
+    assert!(Vec::from_iter(queries.map(|target| await_series(&text(&target["expr"]), ""))).len() > 10);
     for rule in of_kind("PrometheusRule")["spec"]["groups"][0]["rules"].as_array().unwrap() {
         let query = text(&rule["expr"]);
         match rule["alert"].as_str().unwrap() {
@@ -121,5 +121,5 @@ fn the_chart_refuses_wrong_values_and_its_network_policies_are_valid() {
             .unwrap();
     let policies = objects.iter().filter(|object| object["kind"] == "NetworkPolicy");
     let url = "/apis/networking.k8s.io/v1/namespaces/berth-system/networkpolicies?dryRun=All&fieldValidation=Strict";
-    assert_eq!(policies.map(|policy| create(url, policy.clone())).count(), 2);
+    assert_eq!(Vec::from_iter(policies.map(|policy| create(url, policy.clone()))).len(), 2);
 }
