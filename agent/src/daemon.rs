@@ -88,11 +88,11 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     let (volumes, surveyor, calls) = (service.volumes.clone(), service.surveyor.clone(), service.calls.clone());
     let for_people = Service { read_only: true, ..service.clone() };
     let socket = listeners::socket(&options.run_dir).context("cannot make agent.sock in --run-dir")?;
-    let grpc = web::listen(options.grpc_port).await.context("cannot listen on --grpc-port")?;
+    let grpc = web::listen(options.address, options.grpc_port).await.context("cannot listen on --grpc-port")?;
     let inspect = TcpListener::bind((Ipv4Addr::LOCALHOST, options.inspect_port))
         .await
         .context("cannot listen on --inspect-port")?;
-    let http = web::listen(options.http_port).await.context("cannot listen on --http-port")?;
+    let http = web::listen(options.address, options.http_port).await.context("cannot listen on --http-port")?;
     tracing::info!(node = service.node, version = env!("CARGO_PKG_VERSION"), "serving");
 
     let tls_dir = options.tls_dir.clone();

@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::{num::NonZeroUsize, path::PathBuf};
+use std::{net::IpAddr, num::NonZeroUsize, path::PathBuf};
 
 use berth_shared::{process::LogOptions, proto::AGENT_PORT};
 
@@ -46,6 +46,9 @@ pub struct Options {
     /// How many devices the agent wipes at once
     #[arg(long, env = "BERTH_MAX_DEVICE_WIPES", default_value = "4")]
     pub(crate) max_device_wipes: NonZeroUsize,
+    /// The address of the gRPC and HTTP ports [default: every address]
+    #[arg(long, env = "BERTH_ADDRESS")]
+    pub(crate) address: Option<IpAddr>,
     /// The port for the controller, with mutual TLS
     #[arg(long, env = "BERTH_GRPC_PORT", default_value_t = AGENT_PORT)]
     pub(crate) grpc_port: u16,

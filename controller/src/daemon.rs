@@ -33,7 +33,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let stop = process::stop_signal()?;
     berth_shared::tls::provider().as_ref().clone().install_default().ok();
     let kubernetes = Kubernetes::connect(options.api_timeout).await.context("cannot find the cluster's credentials")?;
-    let http = web::listen(options.http_port).await.context("cannot listen on --http-port")?;
+    let http = web::listen(None, options.http_port).await.context("cannot listen on --http-port")?;
     let (mut registry, cache) = (Registry::with_prefix("berth_controller"), Arc::new(Cache::default()));
     let metrics = Metrics::register(&mut registry, cache.clone());
     let election = Election::new(&kubernetes, &options.namespace, &options.identity);

@@ -26,14 +26,14 @@ mod world;
 pub use daemon::run;
 pub use options::Options;
 
-/// What `kubectl-berth` needs to reach the controller's own conclusions. It is no stable interface.
+/// What `kubectl-berth` and the benchmarks need to reach the controller's own conclusions. It is no stable interface.
 #[doc(hidden)]
 pub mod insight {
     pub use crate::{
         events::{Notice, Reason},
         life::obstacle,
         model::{Agent, AgentPod, Claim, Class, Import, Ledger, Node, Phase, Pod, Pv, Reach, Site},
-        placement::verdicts,
+        placement::{Decision, History, place, verdicts},
         world::World,
     };
 }

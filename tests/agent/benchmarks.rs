@@ -1,10 +1,10 @@
-//! Wipes against the commands that other provisioners run, and Image against Directory.
+//! Wipes against the commands that other provisioners run, Image against Directory, and a crowded agent.
 //! These print their figures and judge none: `make bench`.
 
 use berth_shared::proto::{CleanPhase, Layout, PoolSpec};
 
 use crate::{
-    node::{Node, folder, reach, spec},
+    node::{Node, folder, reach, request, spec},
     rack::Rack,
     support::{median, seconds},
 };
@@ -106,4 +106,27 @@ fn an_image_against_a_directory() {
     }
     node.unmount("mounted");
     reach(&mut node.clean(&image).unwrap(), CleanPhase::Done);
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn five_thousand_volumes() {
+    let [mut empty, mut full] = [(); 2].map(|()| Node::start());
+    let on_root = |node: &Node| PoolSpec { require_mount: Some(false), ..spec(&node.path("pool")) };
+    let pools = [&empty, &full].map(|node| node.configure(vec![on_root(node)], &[]).remove(0));
+    for n in 0..5000 {
+        full.commit(&full.prepare(request(&pools[1], &format!("old-{n}"), 4096)).unwrap(), "pv").unwrap();
+    }
+    let round = |n| {
+        let sides = [(&empty, &pools[0]), (&full, &pools[1])];
+        let time =
+            |(node, pool): (&Node, _)| seconds(|| node.prepare(request(pool, &format!("new-{n}"), 4096)).unwrap());
+        sides.map(time)
+    };
+    let rounds: Vec<_> = (0..51).map(round).collect();
+    let [few, many] = [0, 1].map(|side| median(rounds.iter().map(|round| round[side] * 1000.0)));
+    println!("\nPrepare: {few:.2} ms on an empty agent, {many:.2} ms beside 5,000 volumes, ratio {:.2}", many / few);
+    let [few, many] = [&mut empty, &mut full].map(|node| median((0..ROUNDS).map(|_| seconds(|| node.restart()))));
+    assert_eq!(full.volumes().len(), 5051);
+    println!("Start-up: {few:.2} s with next to no volumes, {many:.2} s with 5,000");
 }

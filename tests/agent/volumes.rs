@@ -123,7 +123,8 @@ fn a_bad_record_freezes_that_volume_alone_until_it_is_mended() {
 #[test]
 fn a_watch_sends_a_snapshot_and_then_single_changes() {
     let node = Node::start();
-    let pool = node.offer(&node.tmpfs("disk", 16));
+    let pool =
+        node.configure(["disk", "other"].map(|name| crate::node::spec(&node.tmpfs(name, 16))).into(), &[]).remove(0);
     let old = node.volume(&pool, "a");
     let mut watch = block_on(node.client().watch(WatchRequest {})).unwrap().into_inner();
     let mut next = || block_on(watch.message()).unwrap().unwrap().update.unwrap();
@@ -133,6 +134,6 @@ fn a_watch_sends_a_snapshot_and_then_single_changes() {
     until(
         "the new volume is sent",
         &mut next,
-        |update| matches!(update, Update::Change(c) if c.changed.as_ref() == Some(&new)),
+        |update| matches!(update, Update::Change(c) if c.changed == [new.clone()] && c.pools.keys().eq(&[0])),
     );
 }

@@ -198,6 +198,11 @@ fn the_static_provisioners_disks_and_devices_are_taken_over_and_used_again() {
     expect(&format!("{words} --apply --yes"), 1, "stop the old provisioner");
     delete(&scene.url("pods/rival"));
     await_gone(&scene.url("pods/rival"));
+    let by_hand = json!({"metadata": {"name": scene.name}, "spec": with(unclaimed.0["spec"].clone(), json!({"storageClassName": ""}))});
+    let by_hand = Pv(create(PVS, by_hand));
+    expect(&format!("{words} --apply --yes"), 1, "names a disk that Berth would offer");
+    delete(&by_hand.url());
+    await_gone(&by_hand.url());
     there_and_back(words, &[&disk, &device], || is_undisturbed() && bay.read("device").0 == "tenant");
     assert!(get(&unclaimed.url()).is_null());
 

@@ -21,10 +21,7 @@ impl Inventory {
     pub fn hold(&mut self, ready: &ReadyPool, wanted: Bytes, usage: Usage) -> Result<Bytes, Error> {
         self.refresh(ready, usage);
         let pool = self.pools.iter().find(|pool| pool.id.as_ref() == Some(&ready.id));
-        let held = match &ready.backing {
-            Backing::Folder(place) => self.shelves_on(place.device).map(|shelf| shelf.held).sum(),
-            Backing::Device(_) => self.shelves.get(&ready.id).map_or(Bytes::ZERO, |shelf| shelf.held),
-        };
+        let held = self.held(ready);
         let is_whole = matches!(ready.layout, Layout::Dedicated | Layout::Device);
         let available =
             pool.filter(|_| !is_whole || held == Bytes::ZERO).map_or(Bytes::ZERO, |pool| self.available(pool)) - held;
@@ -49,8 +46,7 @@ impl Inventory {
         self.refresh(ready, usage);
         let available = match &ready.backing {
             Backing::Folder(place) => {
-                self.ledger(place.device).map_or(Bytes::ZERO, |ledger| ledger.available())
-                    - self.shelves_on(place.device).map(|shelf| shelf.held).sum()
+                self.ledger(place.device).map_or(Bytes::ZERO, |ledger| ledger.available()) - self.held(ready)
             }
             Backing::Device(device) => device.size - size,
         };
@@ -63,6 +59,14 @@ impl Inventory {
                 self.shelves.entry(ready.id.clone()).or_default().held += granted;
                 Ok(granted)
             }
+        }
+    }
+
+    /// What calls under way hold of the space that the pool draws on.
+    fn held(&self, ready: &ReadyPool) -> Bytes {
+        match &ready.backing {
+            Backing::Folder(place) => self.shelves_on(place.device).map(|shelf| shelf.held).sum(),
+            Backing::Device(_) => self.shelves.get(&ready.id).map_or(Bytes::ZERO, |shelf| shelf.held),
         }
     }
 

@@ -6,7 +6,10 @@ mod books;
 mod ready;
 mod shelf;
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    mem,
+};
 
 use berth_shared::{
     bytes::Bytes,
@@ -37,7 +40,7 @@ pub struct Inventory {
     /// Counts the times that credits were lost by reading a pool anew.
     pub readings: u64,
     pools: Vec<Pool>,
-    /// The pools as watchers last saw them.
+    /// The pools and then the devices, as watchers last saw them.
     published: Vec<proto::Pool>,
     shelves: BTreeMap<PoolId, Shelf>,
     measured_foreign: HashMap<DeviceNumber, Bytes>,
@@ -56,7 +59,7 @@ impl Inventory {
             published: Vec::new(),
             shelves: BTreeMap::new(),
             measured_foreign: HashMap::new(),
-            updates: broadcast::channel(128).0,
+            updates: broadcast::channel(512).0,
         }
     }
 
@@ -69,7 +72,7 @@ impl Inventory {
     }
 
     pub fn info(&self) -> proto::Info {
-        let (pools, devices) = by_kind(self.describe_pools());
+        let (pools, devices) = by_kind(self.published.clone());
         proto::Info {
             node: self.node.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -117,14 +120,19 @@ impl Inventory {
 
     /// Takes over a survey's pools, and the volumes of those that it read anew. A missing pool keeps its volumes.
     pub fn set_pools(&mut self, pools: Vec<Pool>, read: Vec<(PoolId, Contents)>, configured: bool) {
-        let shelves_before = self.shelves.len();
-        self.shelves.retain(|id, _| pools.iter().any(|pool| pool.id.as_ref() == Some(id)));
-        let whole = !read.is_empty() || self.shelves.len() != shelves_before || configured != self.configured;
+        let is_listed = |id: &PoolId| pools.iter().any(|pool| pool.id.as_ref() == Some(id));
+        let unlisted =
+            self.shelves.extract_if(.., |id, _| !is_listed(id)).flat_map(|(_, shelf)| shelf.volumes.into_values());
+        let (mut changed, mut removed) = (Vec::new(), Vec::from_iter(unlisted.map(|(volume, _)| volume)));
         for (pool, volumes) in read {
             self.readings += 1;
             let shelf = self.shelves.entry(pool).or_default();
-            *shelf = Shelf { held: shelf.held, ..Shelf::default() };
-            volumes.into_iter().for_each(|(id, volume)| shelf.put(id, volume, Bytes::ZERO));
+            let mut old = mem::replace(shelf, Shelf { held: shelf.held, ..Shelf::default() }).volumes;
+            for (id, volume) in volumes {
+                changed.extend(old.remove(&id).is_none_or(|(old, _)| old != volume).then(|| volume.clone()));
+                shelf.put(id, volume, Bytes::ZERO);
+            }
+            removed.extend(old.into_values().map(|(volume, _)| volume));
         }
         for pool in &pools {
             // The volumes of a pool that cannot be read are still mounted, and can still fill up.
@@ -135,14 +143,7 @@ impl Inventory {
             }
         }
         (self.pools, self.configured) = (pools, configured);
-        if whole {
-            self.revision += 1;
-            let info = self.info();
-            self.published = self.describe_pools();
-            self.updates.send(Update::Snapshot(info)).ok();
-        } else {
-            self.publish(None, None);
-        }
+        self.publish(changed, removed);
     }
 
     /// Notes what a volume holds. Watchers hear of it only when it has outgrown its size, or no longer has.
@@ -200,7 +201,7 @@ impl Inventory {
         self.publish(None, removed.map(|(volume, _)| volume));
     }
 
-    pub fn describe_pools(&self) -> Vec<proto::Pool> {
+    fn describe_pools(&self) -> Vec<proto::Pool> {
         let describe = |pool: &Pool| {
             let shelf = pool.id.as_ref().and_then(|id| self.shelves.get(id));
             let filesystem = pool.disk.as_ref().and_then(|disk| {
@@ -242,15 +243,26 @@ impl Inventory {
         self.pools.iter().map(describe).collect()
     }
 
-    fn publish(&mut self, changed: Option<proto::Volume>, removed: Option<proto::Volume>) {
-        let pools = self.describe_pools();
-        if changed.is_some() || removed.is_some() || pools != self.published {
-            self.revision += 1;
-            self.published = pools.clone();
-            let (pools, devices) = by_kind(pools);
-            self.updates
-                .send(Update::Change(proto::Change { revision: self.revision, pools, devices, changed, removed }))
-                .ok();
+    /// Tells watchers what has changed, and no more.
+    fn publish(
+        &mut self,
+        changed: impl IntoIterator<Item = proto::Volume>,
+        removed: impl IntoIterator<Item = proto::Volume>,
+    ) {
+        let (pools, devices) = by_kind(self.describe_pools());
+        let before = mem::replace(&mut self.published, [pools, devices].concat());
+        let news = (0..).zip(&self.published).filter(|(place, pool)| before.get(*place as usize) != Some(pool));
+        let change = proto::Change {
+            revision: self.revision + 1,
+            pools: news.map(|(place, pool)| (place, pool.clone())).collect(),
+            pool_count: self.published.len().try_into().unwrap_or(u32::MAX),
+            changed: changed.into_iter().collect(),
+            removed: removed.into_iter().collect(),
+        };
+        if change.pools.len() + change.changed.len() + change.removed.len() > 0 || before.len() != self.published.len()
+        {
+            self.revision = change.revision;
+            self.updates.send(Update::Change(change)).ok();
         }
     }
 }

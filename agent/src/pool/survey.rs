@@ -76,7 +76,8 @@ pub fn survey(
     taken: &BTreeSet<DeviceNumber>,
     memory: &mut Memory,
 ) -> io::Result<Vec<Pool>> {
-    let views = Arc::new(Views { host: host.mounts()?, own: MountTable::read("/proc/self/mountinfo".as_ref())? });
+    let views =
+        Arc::new(Views { host: host.mounts()?, own: MountTable::read("/proc/thread-self/mountinfo".as_ref())? });
     let mut survey = Survey { host, roots, views: &views, patience, declaration, taken, memory, pools: Vec::new() };
     let candidates = survey.candidates();
     let inspect = |candidate: &Candidate| {

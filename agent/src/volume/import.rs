@@ -52,7 +52,9 @@ impl Volumes {
         let _alone = IMPORTING.lock();
         self.with_slot(&(pool, record.id.clone()), |slot| {
             if let Some((_, recorded)) = slot.read()? {
-                require(recorded.pv_uid == record.pv_uid, "the pool has a volume of its name")?;
+                // Under another UID it stays as it is, for an adoption.
+                let is_same = recorded.pv_uid == record.pv_uid || recorded.imported == record.imported;
+                require(is_same, "the pool has a volume of its name")?;
                 self.report(slot, &recorded);
                 return Ok(());
             }
@@ -109,7 +111,13 @@ impl Volumes {
         let top =
             self.roots.open(&path).map_err(|problem| Error::NotImportable(problem.message))?.ok_or(Error::NoVolume)?;
         let is_marked = mark_of(&top).step("read the disk's mark")?.is_some();
-        require(is_marked || !top.has(ID_FILE).step("read the disk")?, "the disk is a pool already")?;
+        let has_volumes = || {
+            io::Result::Ok(
+                top.has(ID_FILE)?
+                    && top.child(VOLUMES)?.map(|all| volumes_in(&all)).transpose()?.is_some_and(|ids| !ids.is_empty()),
+            )
+        };
+        require(is_marked || !has_volumes().step("read the disk")?, "the disk is a pool with volumes of Berth's")?;
 
         let record = Record { layout: Layout::Dedicated, ..record.clone() };
         let write =
@@ -122,6 +130,14 @@ impl Volumes {
     }
 
     pub fn disown(&self, key: &VolumeKey, pv_uid: &Uid) -> Result<(), Error> {
+        // A disk or device whose import never got so far is not a ready pool either.
+        for (records, is_kind) in
+            [(&self.imports, key.0.is_import()), (&self.records, key.0.as_str().starts_with("dev-"))]
+        {
+            if is_kind && records.folder(&key.0).step("open the records")?.is_none() {
+                return Ok(());
+            }
+        }
         self.with_slot(key, |slot| {
             if let Some((folder, record)) = slot.read()? {
                 match &record.pv_uid {

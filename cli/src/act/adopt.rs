@@ -148,6 +148,7 @@ pub async fn purge(cluster: &Cluster, name: &str, only: &Only, care: Care) -> an
     if let Some(other) = others.iter().find(|other| orphans.iter().all(|orphan| orphan.pool_id == other.pool_id)) {
         bail!("{name} is no orphan: it is {} on node {}", other.state, other.node);
     }
+    picture.world.claimed_by_stranger(&id).map_err(anyhow::Error::msg)?;
     let orphan = only_one(orphans, &format!("an orphan {name}"), &picture)?;
     output::table(cluster.options.output, std::slice::from_ref(&orphan))?;
     if !care.confirm("Wipe this volume? Its data cannot be brought back.")? {

@@ -91,12 +91,13 @@ impl Importer<'_> {
         if self.picture.world.storages.contains_key(name) {
             return Ok(());
         }
-        let class = classes.get_opt(name).await?.map(|class| {
+        let class = storage.old_class.clone().map(|class| {
             let ObjectMeta { name, labels, annotations, .. } = class.metadata.clone();
             StorageClass { metadata: ObjectMeta { name, labels, annotations, ..Default::default() }, ..class }
         });
-        if class.is_none() {
-            let placeholder = json!({"metadata": {"name": name}, "provisioner": "kubernetes.io/no-provisioner", "volumeBindingMode": "WaitForFirstConsumer"});
+        if classes.get_opt(name).await?.is_none() {
+            let metadata = json!({"name": name, "annotations": {names::IMPORT: import::WANTED}});
+            let placeholder = json!({"metadata": metadata, "provisioner": "kubernetes.io/no-provisioner", "volumeBindingMode": "WaitForFirstConsumer"});
             classes.create(&PostParams::default(), &serde_json::from_value(placeholder)?).await?;
         }
         for node in self.picture.world.nodes.keys().filter(|_| !storage.paths_by_node.is_empty()) {

@@ -19,6 +19,7 @@ pub struct Conversion {
 pub struct Storage {
     pub name: String,
     pub spec: Map<String, Value>,
+    pub old_class: Option<StorageClass>,
     /// Its pools or its devices.
     pub paths: Vec<String>,
     /// The paths that some nodes, or by `None` all others, had. Empty where all nodes had all.
@@ -69,6 +70,7 @@ impl Conversion {
         self.storages.push(Storage {
             name: name.into(),
             spec,
+            old_class: class.cloned(),
             paths: paths.into_iter().collect(),
             paths_by_node: BTreeMap::new(),
         });
@@ -81,7 +83,7 @@ impl Conversion {
             paths.iter().any(|path| storage.paths.iter().any(|own| own == path.trim_end_matches('/')))
         };
         let note = self.storages.iter().find(shares).map(|owner| {
-            format!("{name}: it shares a path with {}, so it gets no LocalStorage. Its volumes in that one's pools are taken over", owner.name)
+            format!("{name}: it shares a path with {}, so it gets no LocalStorage. Its volumes there are taken over, but its new claims still need the old provisioner", owner.name)
         });
         note.map(|note| self.notes.insert(note)).is_some()
     }

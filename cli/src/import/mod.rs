@@ -12,6 +12,7 @@ mod tests;
 mod undo;
 
 use anyhow::{Context, bail, ensure};
+use berth_controller::api::names;
 use conversion::{Conversion, Storage};
 use k8s_openapi::api::{
     core::v1::{ConfigMap, Pod},
@@ -21,7 +22,7 @@ use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
 };
-use plan::{Origin, Volume};
+use plan::{Origin, Step, Volume};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -126,11 +127,15 @@ pub async fn run(common: Common, options: &Import) -> anyhow::Result<Finding> {
     let (live, pvs, pods) =
         tokio::try_join!(cluster.list::<StorageClass>(all()), cluster.list(all()), cluster.list::<Pod>(all()))?;
     let origin = |name: &str| picture.world.storages.get(name).map(|storage| Origin::of(&**storage, source));
-    let classes = live
-        .into_iter()
-        .map(|class| origin(&class.name_any()).flatten().and_then(|origin| origin.class).unwrap_or(class));
+    // Berth's own class, or one that an interrupted import has put in its way, says nothing of the old one.
+    let is_old = |class: &StorageClass| {
+        class.provisioner != names::PROVISIONER && !class.annotations().contains_key(names::IMPORT)
+    };
+    let saved = picture.world.storages.keys().filter_map(|name| origin(name)??.class);
+    let classes = saved.chain(live.into_iter().filter(|class| is_old(class) && origin(&class.name_any()).is_none()));
     let conversion = convert(options, &objects, classes.collect())?;
     let storages = &conversion.storages;
+    let strangers = plan::strangers(source, storages, &pvs);
     let (volumes, (helm_values, has_values)) =
         (plan::volumes(source, storages, pvs, picture), plan::helm_values(storages, Some(picture)));
 
@@ -143,6 +148,12 @@ pub async fn run(common: Common, options: &Import) -> anyhow::Result<Finding> {
             pod.name_any()
         )
     }));
+    let skipped = volumes
+        .iter()
+        .filter(|volume| source == Source::Static && volume.step == Step::Skip && !volume.storage.is_empty());
+    for name in skipped.map(|volume| &volume.name).chain(&strangers) {
+        obstacles.push(format!("see to {name}, which is not taken over and names a disk that Berth would offer: delete it, or move its link or mount"));
+    }
     let clashes = storages.iter().filter(|storage| origin(&storage.name).is_some_and(|origin| origin.is_none()));
     obstacles.extend(clashes.map(|storage| format!("delete LocalStorage {}, which no import has made", storage.name)));
     plan(&conversion, helm_values, &volumes, obstacles.clone())?;
@@ -152,7 +163,9 @@ pub async fn run(common: Common, options: &Import) -> anyhow::Result<Finding> {
     ensure!(!storages.is_empty(), "the configuration has nothing that Berth can take over");
     if care.confirm("Take these over? Berth then wipes each one that is released under Delete.")? {
         apply::Importer { cluster, picture, source, storages, volumes: &volumes }.run().await?;
-        remark("The import is complete. Remove the old provisioner, but not its classes, which are Berth's now.");
+        remark(
+            "The import is complete. The classes of the LocalStorages above are Berth's now: keep them when you remove the old provisioner.",
+        );
     }
     Ok(if obstacles.is_empty() { Finding::Fine } else { Finding::Trouble })
 }

@@ -140,7 +140,7 @@ impl Volume {
             name: pv.name_any(),
             claim: claim.unwrap_or_default(),
             node: if let [(name, _)] = nodes.as_slice() { name.to_string() } else { String::new() },
-            path: spec.local.map(|local| local.path).or(spec.host_path.map(|host| host.path)).unwrap_or_default(),
+            path: path_of(&pv),
             storage: String::new(),
             step,
             reason: String::new(),
@@ -191,6 +191,29 @@ pub fn volumes(source: Source, storages: &[Storage], pvs: Vec<PersistentVolume>,
         }
     };
     own.map(judge).collect()
+}
+
+/// The PersistentVolumes that someone else has made of the static provisioner's disks.
+pub fn strangers(source: Source, storages: &[Storage], pvs: &[PersistentVolume]) -> Vec<String> {
+    let globs = Vec::from_iter(
+        storages.iter().flat_map(|storage| &storage.paths).filter_map(|path| glob::Pattern::new(path).ok()),
+    );
+    let is_stranger = |pv: &&PersistentVolume| {
+        let is_berths = pv.annotations().get(k8s::PROVISIONED_BY).is_some_and(|name| name == names::PROVISIONER);
+        source == Source::Static
+            && !source.has_made(pv)
+            && !is_berths
+            && globs.iter().any(|glob| glob.matches(&path_of(pv)))
+    };
+    pvs.iter().filter(is_stranger).map(ResourceExt::name_any).collect()
+}
+
+fn path_of(pv: &PersistentVolume) -> String {
+    let spec = pv.spec.as_ref();
+    let path = spec.and_then(|spec| {
+        spec.local.as_ref().map(|local| &local.path).or(spec.host_path.as_ref().map(|host| &host.path))
+    });
+    path.cloned().unwrap_or_default()
 }
 
 /// The Helm values that let the agents reach these paths, and whether the agents have them.

@@ -49,7 +49,10 @@ pub async fn run(cluster: &Cluster, source: Source, care: Care) -> anyhow::Resul
         return Ok(Finding::Fine);
     }
     // The old provisioner would wipe these, or offer their disks.
-    if let Some(volume) = volumes.iter().find(|volume| volume.phase() != "Bound") {
+    if let Some(volume) = volumes.iter().find(|volume| {
+        volume.phase() != "Bound"
+            && volume.pv.annotations().get(names::IMPORT).is_some_and(|state| state == import::DONE)
+    }) {
         anyhow::bail!(
             "{} is not bound: wait for its wipe, undelete it, or delete its PersistentVolume first",
             volume.name
@@ -62,12 +65,14 @@ pub async fn run(cluster: &Cluster, source: Source, care: Care) -> anyhow::Resul
             && pool.volume_count > 0
             && !volumes.iter().any(is_given_back)
     };
-    if let Some((node, pool)) = picture.pools().find(is_berths) {
-        anyhow::bail!(
-            "{} on node {node} holds a volume of Berth's, and the static provisioner would offer it: delete that first",
+    let check_disks = |picture: &Picture| match picture.pools().find(is_berths) {
+        Some((node, pool)) => Err(anyhow::anyhow!(
+            "{} on node {node} holds a volume of Berth's: do not start the static provisioner, which would offer it, until that is deleted",
             pool.path
-        );
-    }
+        )),
+        None => Ok(()),
+    };
+    check_disks(&picture)?;
     ensure!(picture.completeness() == Finding::Fine, "every agent must answer");
     if !care.confirm("Give these back? The old provisioner then decides when they are wiped.")? {
         return Ok(Finding::Fine);
@@ -88,6 +93,7 @@ pub async fn run(cluster: &Cluster, source: Source, care: Care) -> anyhow::Resul
     for storage in storages {
         retire(cluster, &picture, storage, source).await?;
     }
+    check_disks(&Picture::take(cluster, &Only { node: None }).await?)?;
     for volume in &volumes {
         restore(cluster, &volume.name, source).await?;
     }

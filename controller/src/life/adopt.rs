@@ -59,6 +59,7 @@ impl Task {
 
     /// The agent wipes only if the record still has `owner`, so an adoption that came first stands.
     pub(super) async fn purge(&self, site: &Site, owner: &Uid) -> Result<Outcome, Error> {
+        self.context.cache.read().claimed_by_stranger(&self.id).map_err(Error::Other)?;
         if self.live_pv().await?.is_some_and(|pv| pv.site().is_none_or(|named| named.pool == site.pool)) {
             return Err(Error::Other(format!("PersistentVolume {} names the disk, so it is not wiped", self.id)));
         }

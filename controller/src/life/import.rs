@@ -21,18 +21,7 @@ impl Task {
         let link = self.context.links.get(&site.node)?;
         let proto::CommitRequest { node, pool_id, volume_id, pv_uid, .. } = pv.commit_request(site);
         let Some(path) = path else {
-            let is_recorded = {
-                let world = self.context.cache.read();
-                // A disk gets its ID only by being imported.
-                world
-                    .reach(site)
-                    .map(drop)
-                    .or_else(|why| if site.pool.is_import() { Ok(()) } else { Err(Error::Other(why)) })?;
-                world.is_stored_at(&self.id, site)
-            };
-            if is_recorded {
-                link.disown(proto::DisownRequest { node, pool_id, volume_id, pv_uid }).await?;
-            }
+            link.disown(proto::DisownRequest { node, pool_id, volume_id, pv_uid }).await?;
             return self.answer(pv, import::UNDONE).await.map(|_| Outcome::Written);
         };
         let pool_path = pv.site.as_ref().map_or("", |(_, pool_path)| pool_path);

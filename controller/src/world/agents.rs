@@ -80,7 +80,11 @@ impl World {
 
     pub fn change_inventory(&mut self, node: &str, change: proto::Change) {
         let Some(agent) = self.agents.get_mut(node) else { return };
-        let old = mem::replace(&mut agent.pools, [change.pools, change.devices].concat());
+        let old = agent.pools.clone();
+        agent.pools.resize_with((change.pool_count as usize).min(old.len() + change.pools.len()), Default::default);
+        for (place, pool) in change.pools {
+            agent.pools.get_mut(place as usize).into_iter().for_each(|slot| slot.clone_from(&pool));
+        }
         let standing = |pool: &proto::Pool| {
             let token = pool.device.as_ref().map(|device| device.adopt_token.clone());
             (pool.id.clone(), pool.storage.clone(), pool.offered, pool.problem.clone(), token)
@@ -93,7 +97,7 @@ impl World {
             self.wakes.volumes.extend(self.growing.iter().cloned());
             self.wake_pending();
         }
-        if let Some((id, gone)) = change.removed.and_then(|volume| Stored::from_proto(node, volume)) {
+        for (id, gone) in change.removed.into_iter().filter_map(|volume| Stored::from_proto(node, volume)) {
             self.drop_stored(node, id, |stored| stored.site == gone.site);
         }
         change.changed.into_iter().for_each(|volume| self.put_stored(node, volume));

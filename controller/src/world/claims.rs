@@ -14,6 +14,7 @@ impl World {
             return;
         }
         let (id, old) = (VolumeId::for_claim(&uid), self.claims.remove(&uid));
+        self.claims_by_class.refile(&uid, old.as_ref().map(|old| &old.class), new.as_ref().map(|new| &new.class));
         let Some(latest) = new.as_ref().or(old.as_ref()) else { return };
         let name = (latest.reference.namespace.clone(), latest.reference.name.clone());
         if let Some(bound) = Some(latest.volume()).filter(|bound| self.pvs.contains_key(bound)) {
@@ -78,8 +79,8 @@ impl World {
         self.groups.extend(group.map(|group| (uid.clone(), group)));
     }
 
-    pub(super) fn classify_all(&mut self) {
-        self.claims.keys().cloned().collect::<Vec<_>>().iter().for_each(|uid| self.classify(uid));
+    pub(super) fn classify_claims_of(&mut self, class: &str) {
+        self.claims_by_class.get(class).cloned().collect::<Vec<_>>().iter().for_each(|uid| self.classify(uid));
     }
 
     pub fn claim_named(&self, namespace: &str, name: &str) -> Option<&Claim> {

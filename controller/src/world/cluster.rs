@@ -7,38 +7,41 @@ use berth_shared::ids::VolumeId;
 use super::World;
 use crate::{
     api::{LocalStorage, names::PROVISIONER},
-    model::{Class, Node, Phase, Wish},
+    model::{Class, Node, Wish},
 };
 
 impl World {
     pub fn set_storage(&mut self, name: String, new: Option<LocalStorage>) {
         let old = self.storages.remove(&name);
         let changed = old.as_ref().map(|old| &old.spec) != new.as_ref().map(|new| &new.spec);
-        self.storages.extend(new.map(|new| (name, Arc::new(new))));
+        let class = new.as_ref().or(old.as_deref()).map(LocalStorage::class_name).unwrap_or_default();
+        self.storages.extend(new.map(|new| (name.clone(), Arc::new(new))));
         self.wakes.storages = true;
         if changed {
             self.wakes.links.extend(self.agents.keys().cloned());
             // A wipe that is held up may have a new method or delay.
-            let unbound = self.pvs.values().filter(|pv| pv.phase != Phase::Bound);
-            self.wakes.volumes.extend(unbound.map(|pv| pv.id.clone()));
+            self.wakes.volumes.extend(self.unbound_by_storage.get(&name).cloned());
             self.wakes.lost = true;
-            self.reconsider_classes();
+            self.reconsider_class(&class);
         }
     }
 
     pub fn set_class(&mut self, name: String, new: Option<Class>) {
-        if self.classes.get(&name) != new.as_ref() {
-            self.classes.remove(&name);
-            self.classes.extend(new.map(|new| (name, new)));
-            self.wakes.storages = true;
-            self.reconsider_classes();
+        let old = self.classes.remove(&name);
+        let concerns_berth = old != new && old.iter().chain(&new).any(|class| class.provisioner == PROVISIONER);
+        self.wakes.storages |= old != new;
+        self.classes.extend(new.map(|new| (name.clone(), new)));
+        if concerns_berth {
+            self.reconsider_class(&name);
         }
     }
 
-    fn reconsider_classes(&mut self) {
+    fn reconsider_class(&mut self, class: &str) {
         self.wakes.capacities.extend(self.agents.keys().cloned());
         self.wakes.volumes.extend(self.nodes_by_wish.0.keys().cloned());
-        self.classify_all();
+        self.classify_claims_of(class);
+        // A claim of another class may wait for one of this class that its pod has too.
+        self.wake_pending();
     }
 
     pub fn set_node(&mut self, name: String, new: Option<Node>) {

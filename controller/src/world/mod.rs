@@ -63,6 +63,7 @@ pub struct World {
 
     pub claims: HashMap<Uid, Claim>,
     claims_by_name: HashMap<(String, String), Uid>,
+    claims_by_class: Index<String, Uid>,
     groups: HashMap<Uid, Group>,
     members: Index<Group, Uid>,
     /// The volume IDs of the claims of Berth's classes that have no volume.
@@ -71,6 +72,8 @@ pub struct World {
     pub departed_keeps: HashMap<VolumeId, Uid>,
     pub pvs: HashMap<VolumeId, Pv>,
     pvs_by_node: Index<String, VolumeId>,
+    /// Those that are not bound, by their LocalStorage.
+    unbound_by_storage: Index<String, VolumeId>,
     /// Of other provisioners' PersistentVolumes, by name.
     pub reaches: HashMap<String, Reach>,
     device_pvs_by_node: Index<String, VolumeId>,

@@ -5,7 +5,7 @@ use berth_shared::{ids::VolumeId, proto::VolumeState};
 use super::World;
 use crate::{
     api::Layout,
-    model::{Pv, Reach, Site, Stored, WipeJob, Workload},
+    model::{Phase, Pv, Reach, Site, Stored, WipeJob, Workload},
 };
 
 impl World {
@@ -23,10 +23,23 @@ impl World {
         }
     }
 
+    /// Why Berth must leave a volume alone, if another provisioner's PersistentVolume has the name that it stands for.
+    /// It reads them all, so it is for an admin's wish only.
+    pub fn claimed_by_stranger(&self, id: &VolumeId) -> Result<(), String> {
+        match self.reaches.keys().find(|name| VolumeId::for_pv(name) == *id) {
+            Some(name) => {
+                Err(format!("PersistentVolume {name} names it and is not Berth's: import that again, or delete it"))
+            }
+            None => Ok(()),
+        }
+    }
+
     pub fn set_pv(&mut self, id: VolumeId, new: Option<Pv>) {
         let old = self.pvs.remove(&id);
         let [from, to] = [&old, &new].map(|pv| pv.as_ref().and_then(Pv::site).map(|site| &site.node));
         self.pvs_by_node.refile(&id, from, to);
+        let [from, to] = [&old, &new].map(|pv| pv.as_ref().filter(|pv| pv.phase != Phase::Bound).map(|pv| &pv.storage));
+        self.unbound_by_storage.refile(&id, from, to);
         // A pool is expected for as long as a PersistentVolume names it.
         let named = |pv: &Pv| {
             pv.site.clone().filter(|_| !pv.is_finished()).map(|site| {

@@ -80,7 +80,9 @@ END
   wait_for "the API server" kubectl get --raw /readyz
 
   local common=(--kubeconfig="$KUBECONFIG" --leader-elect=false --secure-port=0)
-  daemon kube-controller-manager "${common[@]}" --kube-api-qps=1000 --kube-api-burst=1000 \
+  local controllers='*'
+  [[ ! -e $STATE/no-kubelets ]] || controllers+=,-node-lifecycle-controller
+  daemon kube-controller-manager "${common[@]}" --controllers="$controllers" --kube-api-qps=1000 --kube-api-burst=1000 \
     --root-ca-file="$STATE/ca.crt" --service-account-private-key-file="$dir/tokens.key" \
     --flex-volume-plugin-dir="$dir/volume-plugins"
   daemon kube-scheduler "${common[@]}"

@@ -118,6 +118,8 @@ fn tend(world: &World, pv: &Pv, now: Now) -> Action {
     }
     match (&pv.import, pv.site()) {
         (None, _) => {}
+        _ if pv.abandoned => {}
+        _ if pv.deleting && pv.phase != Phase::Bound => return Action::LetGo(pv.clone()),
         (Some(Import::Wanted(path)), Some(site)) => {
             return Action::Import(pv.clone(), site.clone(), Some(path.clone()));
         }

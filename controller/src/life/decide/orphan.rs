@@ -77,6 +77,7 @@ fn next_step(
     token: &str,
 ) -> Result<Option<Action>, String> {
     world.agent(&found.site.node)?;
+    world.claimed_by_stranger(id)?;
     if found.stored.is_some() {
         world.reach(&found.site)?;
     }
