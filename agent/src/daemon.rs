@@ -21,7 +21,7 @@ use crate::{
     inventory::Inventory,
     metrics::Metrics,
     options::Command,
-    pool::roots::Roots,
+    place::roots::Roots,
     server::{
         listeners,
         service::{Service, Streamed},

@@ -1,6 +1,7 @@
 //! Berth's node agent: it keeps the node's pools, devices and volumes, and serves them over gRPC.
 //!
-//! Imports run one way: `server`, `upkeep`, `wipe`, `volume`, `inventory`, `device::survey`, `pool`, `device`, `host`, `fs`, `sys`.
+//! Imports run one way: `server`, `upkeep`, `wipe`, `volume`, `inventory`, `pool`, `device`, `place`, `host`,
+//! `fs`, `sys`.
 
 mod daemon;
 mod device;
@@ -12,6 +13,7 @@ mod host;
 mod inventory;
 mod metrics;
 mod options;
+mod place;
 mod pool;
 mod server;
 mod sys;

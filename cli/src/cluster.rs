@@ -3,7 +3,7 @@
 use std::{fmt::Debug, io, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
-use berth_shared::proto::{GetInfoRequest, Info, provisioner_client::ProvisionerClient};
+use berth_shared::proto::{GetInfoRequest, Info, MAX_INVENTORY_BYTES, provisioner_client::ProvisionerClient};
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -21,7 +21,6 @@ use crate::options::Common;
 const INSPECT_PORT: u16 = 8930;
 /// A dead node must not hold up the look at the others for long.
 const AGENT_PATIENCE: Duration = Duration::from_secs(8);
-const MAX_INVENTORY_BYTES: usize = 64 << 20;
 
 pub struct Cluster {
     pub client: Client,

@@ -55,7 +55,7 @@ async fn run(Options { common, command }: Options) -> anyhow::Result<Finding> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    berth_shared::tls::provider().as_ref().clone().install_default().ok();
+    berth_shared::tls::install_provider();
     match run(Options::parse()).await {
         Ok(Finding::Fine) => ExitCode::SUCCESS,
         Ok(Finding::Trouble) => ExitCode::from(3),

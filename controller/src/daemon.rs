@@ -11,16 +11,9 @@ use tokio::{
 };
 
 use crate::{
-    Options, agents, capacity,
-    certificates::secrets::Secrets,
-    context::{Cache, Context},
-    election::Election,
-    events::Events,
-    kubernetes::Kubernetes,
-    ledger, life,
-    metrics::Metrics,
-    model::Connection,
-    storage, watches,
+    Options, cache::Cache, capacity, certificates::secrets::Secrets, context::Context, election::Election,
+    events::Events, kubernetes::Kubernetes, ledger, life, metrics::Metrics, model::Connection, session, storage,
+    watches,
 };
 
 /// How long a clean stop waits for Events that are still queued.
@@ -31,7 +24,7 @@ const GREETING: Duration = Duration::from_secs(1);
 /// Runs the controller until it is told to stop, or loses its Lease.
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let stop = process::stop_signal()?;
-    berth_shared::tls::provider().as_ref().clone().install_default().ok();
+    berth_shared::tls::install_provider();
     let kubernetes = Kubernetes::connect(options.api_timeout).await.context("cannot find the cluster's credentials")?;
     let http = web::listen(None, options.http_port).await.context("cannot listen on --http-port")?;
     let (mut registry, cache) = (Registry::with_prefix("berth_controller"), Arc::new(Cache::default()));
@@ -84,7 +77,7 @@ async fn lead(context: Arc<Context>) {
     cache.lead();
     tokio::join!(
         secrets.renew(renewals),
-        cache.links.run(|bell| agents::session::run(context.clone(), tls.clone(), bell)),
+        cache.links.run(|bell| session::run(context.clone(), tls.clone(), bell)),
         cache.holds.run(|bell| ledger::copy_holds(context.clone(), bell)),
         cache.storages.run(|bell| storage::run(context.clone(), bell)),
         cache.capacities.run(|bell| capacity::run(context.clone(), capacity_lane.clone(), bell)),

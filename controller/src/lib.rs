@@ -5,6 +5,7 @@
 
 mod agents;
 pub mod api;
+mod cache;
 mod capacity;
 pub mod certificates;
 mod context;
@@ -18,6 +19,7 @@ mod metrics;
 mod model;
 mod options;
 mod placement;
+mod session;
 mod storage;
 mod watches;
 mod workers;

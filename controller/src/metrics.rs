@@ -9,7 +9,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{api::LostAction, context::Cache, model::Connection, world::World};
+use crate::{api::LostAction, cache::Cache, model::Connection, world::World};
 
 #[derive(Clone)]
 pub struct Metrics {
@@ -61,7 +61,7 @@ fn gauges(world: &World) -> Vec<Gauge> {
         (vec![("storage", name.clone())], brake.is_some().into())
     });
     let asked_for = world.pending.iter().filter_map(|id| world.claims.get(&id.claim_uid()));
-    let waiting = asked_for.filter(|claim| claim.handed_over || !world.pods_of(claim).is_empty());
+    let waiting = asked_for.filter(|claim| world.is_asked_for(claim));
     vec![
         count("waiting_claims", "Pending claims that a pod or Kubernetes is waiting for", waiting.count()),
         Gauge {

@@ -40,7 +40,7 @@ monitoring:
     grafana_dashboard: "1"
 
 networkPolicy:
-  # Let only the controller reach the agents' gRPC port, and let the agents call nobody, cleanup scripts included.
+  # Let only the controller reach the agents' gRPC port, and let the agents and their cleanup scripts call nobody.
   enabled: false
   # Who may read the metrics, as in a NetworkPolicy's "from". Default: everyone.
   metricsFrom: []

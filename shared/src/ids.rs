@@ -103,6 +103,10 @@ impl PoolId {
         Self(format!("disk-{}", short_hash([volume.as_str()])).into())
     }
 
+    pub fn is_device(&self) -> bool {
+        self.0.starts_with("dev-")
+    }
+
     pub fn is_import(&self) -> bool {
         self.0.starts_with("disk-")
     }

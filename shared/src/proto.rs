@@ -15,6 +15,9 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// The port on which agents take mutual TLS.
 pub const AGENT_PORT: u16 = 8929;
 
+/// The largest message that a reader of an agent takes.
+pub const MAX_INVENTORY_BYTES: usize = 64 << 20;
+
 /// What volumes draw on.
 #[derive(Clone, Copy, Debug)]
 pub struct Space<'a> {
@@ -25,6 +28,11 @@ pub struct Space<'a> {
 }
 
 impl Layout {
+    /// Whether a volume has its whole disk.
+    pub fn is_whole(self) -> bool {
+        matches!(self, Self::Dedicated | Self::Device)
+    }
+
     /// The size that a volume gets when it asks for `size`, unless it gets a whole disk.
     pub fn round_up(self, size: Bytes) -> Bytes {
         match self {
@@ -42,7 +50,7 @@ impl Pool {
 
     /// Whether it goes whole to one volume.
     pub fn is_whole(&self) -> bool {
-        matches!(self.layout(), Layout::Dedicated | Layout::Device)
+        self.layout().is_whole()
     }
 
     /// Its filesystem's space, or its device's.

@@ -45,6 +45,11 @@ pub fn provider() -> Arc<CryptoProvider> {
     aws_lc_rs::default_provider().into()
 }
 
+/// For the clients that do not take a provider, such as that of Kubernetes.
+pub fn install_provider() {
+    aws_lc_rs::default_provider().install_default().ok();
+}
+
 /// One side's certificate and key, and the CAs that it trusts, as PEM.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Credentials {

@@ -128,5 +128,7 @@ fn five_thousand_volumes() {
     println!("\nPrepare: {few:.2} ms on an empty agent, {many:.2} ms beside 5,000 volumes, ratio {:.2}", many / few);
     let [few, many] = [&mut empty, &mut full].map(|node| median((0..ROUNDS).map(|_| seconds(|| node.restart()))));
     assert_eq!(full.volumes().len(), 5051);
-    println!("Start-up: {few:.2} s with next to no volumes, {many:.2} s with 5,000");
+    println!(
+        "From a kill until the agent answers, give or take the polling: {few:.2} s with next to no volumes, {many:.2} s with 5,000"
+    );
 }

@@ -19,7 +19,7 @@ pub fn send(method: &str, path: &str, body: &Value) -> Result<Value, (u16, Strin
         // Only the harness's cluster, whatever KUBECONFIG says.
         let file =
             kube::config::Kubeconfig::read_from(format!("{}/admin.conf", from_harness("BERTH_CLUSTER"))).unwrap();
-        berth_shared::tls::provider().as_ref().clone().install_default().ok();
+        berth_shared::tls::install_provider();
         block_on(async {
             kube::Config::from_custom_kubeconfig(file, &Default::default()).await.unwrap().try_into().unwrap()
         })

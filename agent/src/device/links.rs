@@ -13,9 +13,8 @@ use super::Dev;
 use crate::{
     fs::Dir,
     host::mounts::DeviceNumber,
-    pool::{
-        Problem,
-        identity::ID_FILE,
+    place::{
+        ID_FILE, Problem,
         roots::{Roots, glob},
     },
 };

@@ -1,10 +1,9 @@
 //! Block devices: telling them apart, and deciding which may be offered.
 
 mod identity;
-mod links;
+pub mod links;
 pub mod probe;
 pub mod records;
-pub mod survey;
 pub mod topology;
 
 use std::{io, path::PathBuf};

@@ -11,7 +11,7 @@ use berth_shared::{bytes::Bytes, ids::PoolId, proto::PoolState};
 use super::{Dev, Device, IMAGE_LABEL, identity};
 use crate::{
     host::mounts::{DeviceNumber, MountTable},
-    pool::{Problem, patience::Patience},
+    place::{Problem, patience::Patience},
     sys::block::{Access, Block},
 };
 

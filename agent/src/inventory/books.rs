@@ -22,7 +22,7 @@ impl Inventory {
         self.refresh(ready, usage);
         let pool = self.pools.iter().find(|pool| pool.id.as_ref() == Some(&ready.id));
         let held = self.held(ready);
-        let is_whole = matches!(ready.layout, Layout::Dedicated | Layout::Device);
+        let is_whole = ready.layout.is_whole();
         let available =
             pool.filter(|_| !is_whole || held == Bytes::ZERO).map_or(Bytes::ZERO, |pool| self.available(pool)) - held;
         if wanted > available {
@@ -44,13 +44,14 @@ impl Inventory {
         usage: Usage,
     ) -> Result<Bytes, Error> {
         self.refresh(ready, usage);
+        self.publish(None, None);
         let available = match &ready.backing {
             Backing::Folder(place) => {
                 self.ledger(place.device).map_or(Bytes::ZERO, |ledger| ledger.available()) - self.held(ready)
             }
             Backing::Device(device) => device.size - size,
         };
-        let is_whole = matches!(layout, Layout::Dedicated | Layout::Device);
+        let is_whole = layout.is_whole();
         match wanted - size {
             extra if extra > available && is_whole => Err(Error::DiskTooSmall(size + available)),
             extra if extra > available => Err(Error::NoSpace { path: ready.path.clone(), available, wanted: extra }),

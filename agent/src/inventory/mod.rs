@@ -3,6 +3,7 @@
 //! The records on disk are the truth. Every operation reads them, and then reports here.
 
 mod books;
+mod publish;
 mod ready;
 mod shelf;
 
@@ -14,7 +15,7 @@ use std::{
 use berth_shared::{
     bytes::Bytes,
     ids::{PoolId, VolumeId},
-    proto::{self, Layout, PoolState, VolumeState, watch_response::Update},
+    proto::{self, PoolState, VolumeState, watch_response::Update},
 };
 pub use ready::{Backing, ReadyPool};
 use shelf::Shelf;
@@ -25,9 +26,6 @@ use crate::{
     host::mounts::DeviceNumber,
     pool::{Pool, space::Usage},
 };
-
-const CAPABILITIES: [&str; 8] =
-    ["layout/directory", "layout/dedicated", "layout/device", "layout/image", "expand", "adopt", "cordon", "import"];
 
 /// A pool's volumes as they were read from its disk.
 pub type Contents = Vec<(VolumeId, proto::Volume)>;
@@ -71,25 +69,6 @@ impl Inventory {
         &self.pools
     }
 
-    pub fn info(&self) -> proto::Info {
-        let (pools, devices) = by_kind(self.published.clone());
-        proto::Info {
-            node: self.node.clone(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            capabilities: CAPABILITIES.map(String::from).into(),
-            pools,
-            devices,
-            volumes: self.shelves.values().flat_map(|shelf| shelf.volumes.values()).map(|(v, _)| v.clone()).collect(),
-            configured: self.configured,
-            revision: self.revision,
-        }
-    }
-
-    /// A snapshot, and every update after it.
-    pub fn subscribe(&self) -> (proto::Info, broadcast::Receiver<Update>) {
-        (self.info(), self.updates.subscribe())
-    }
-
     pub fn ready_pool(&self, id: &PoolId) -> Result<ReadyPool, Error> {
         let pool = self.pools.iter().find(|pool| pool.id.as_ref() == Some(id));
         match pool {
@@ -129,7 +108,9 @@ impl Inventory {
             let shelf = self.shelves.entry(pool).or_default();
             let mut old = mem::replace(shelf, Shelf { held: shelf.held, ..Shelf::default() }).volumes;
             for (id, volume) in volumes {
-                changed.extend(old.remove(&id).is_none_or(|(old, _)| old != volume).then(|| volume.clone()));
+                let old = old.remove(&id).map(|(old, _)| old);
+                let volume = with_usage_of(old.as_ref(), volume);
+                changed.extend((old.as_ref() != Some(&volume)).then(|| volume.clone()));
                 shelf.put(id, volume, Bytes::ZERO);
             }
             removed.extend(old.into_values().map(|(volume, _)| volume));
@@ -182,10 +163,7 @@ impl Inventory {
         if let Some(old) = old.as_ref().filter(|old| old.state() == VolumeState::Wiping && volume.problem.is_empty()) {
             volume.problem.clone_from(&old.problem);
         }
-        if let Some(old) = &old {
-            (volume.used_bytes, volume.used_inodes) = (old.used_bytes, old.used_inodes);
-        }
-        volume.outgrown = is_outgrown(&volume);
+        let volume = with_usage_of(old.as_ref(), volume);
         // A wipe is about to free the data that the credit stands for.
         let credit = credit.filter(|_| volume.state() != VolumeState::Wiping).unwrap_or_default();
         shelf.put(id.clone(), volume.clone(), credit);
@@ -200,78 +178,14 @@ impl Inventory {
         listed.filter_map(|listed| listed.device.as_mut()).for_each(|device| device.free = false);
         self.publish(None, removed.map(|(volume, _)| volume));
     }
-
-    fn describe_pools(&self) -> Vec<proto::Pool> {
-        let describe = |pool: &Pool| {
-            let shelf = pool.id.as_ref().and_then(|id| self.shelves.get(id));
-            let filesystem = pool.disk.as_ref().and_then(|disk| {
-                let ledger = self.ledger(disk.place.device)?;
-                Some(proto::Filesystem {
-                    id: disk.place.device.to_string(),
-                    r#type: disk.fs_type.clone(),
-                    size_bytes: ledger.usage.size.0,
-                    reserved_bytes: ledger.reserved().0,
-                    allocated_bytes: ledger.allocated.0,
-                    used_bytes: ledger.usage.used.0,
-                    available_bytes: self.available(pool).0,
-                })
-            });
-            proto::Pool {
-                id: pool.id.as_ref().map(ToString::to_string).unwrap_or_default(),
-                path: pool.path.clone(),
-                storage: pool.storage.clone(),
-                state: pool.problem.as_ref().map_or(PoolState::Ready, |problem| problem.state).into(),
-                problem: pool.problem.as_ref().map(|problem| problem.message.clone()).unwrap_or_default(),
-                offered: pool.offered,
-                cordoned: pool.cordoned,
-                filesystem,
-                layout: pool.layout.into(),
-                sizes_enforced: pool.sizes_enforced,
-                device: pool.device.as_ref().map(|device| proto::Device {
-                    identity: device.identity.clone(),
-                    name: device.name.clone(),
-                    size_bytes: device.size.0,
-                    available_bytes: self.available(pool).0,
-                    enrol_token: device.enrol_token.clone().unwrap_or_default(),
-                    adopt_token: device.adopt_token.clone().unwrap_or_default(),
-                    links_path: self.links_path.clone(),
-                }),
-                allocated_bytes: shelf.map_or(0, |shelf| shelf.allocated.0),
-                volume_count: shelf.map_or(0, |shelf| shelf.volumes.len() as u64),
-            }
-        };
-        self.pools.iter().map(describe).collect()
-    }
-
-    /// Tells watchers what has changed, and no more.
-    fn publish(
-        &mut self,
-        changed: impl IntoIterator<Item = proto::Volume>,
-        removed: impl IntoIterator<Item = proto::Volume>,
-    ) {
-        let (pools, devices) = by_kind(self.describe_pools());
-        let before = mem::replace(&mut self.published, [pools, devices].concat());
-        let news = (0..).zip(&self.published).filter(|(place, pool)| before.get(*place as usize) != Some(pool));
-        let change = proto::Change {
-            revision: self.revision + 1,
-            pools: news.map(|(place, pool)| (place, pool.clone())).collect(),
-            pool_count: self.published.len().try_into().unwrap_or(u32::MAX),
-            changed: changed.into_iter().collect(),
-            removed: removed.into_iter().collect(),
-        };
-        if change.pools.len() + change.changed.len() + change.removed.len() > 0 || before.len() != self.published.len()
-        {
-            self.revision = change.revision;
-            self.updates.send(Update::Change(change)).ok();
-        }
-    }
-}
-
-/// Directories, and devices.
-fn by_kind(pools: Vec<proto::Pool>) -> (Vec<proto::Pool>, Vec<proto::Pool>) {
-    pools.into_iter().partition(|pool| pool.layout() != Layout::Device)
 }
 
 fn is_outgrown(volume: &proto::Volume) -> bool {
     !volume.size_enforced && volume.used_bytes > Some(volume.size_bytes)
+}
+
+/// A record says nothing of what its volume holds.
+fn with_usage_of(old: Option<&proto::Volume>, mut volume: proto::Volume) -> proto::Volume {
+    (volume.used_bytes, volume.used_inodes) = old.map_or((None, None), |old| (old.used_bytes, old.used_inodes));
+    proto::Volume { outgrown: is_outgrown(&volume), ..volume }
 }

@@ -17,7 +17,7 @@ pub struct Shelf {
     pub volumes: BTreeMap<VolumeId, (proto::Volume, Bytes)>,
     pub allocated: Bytes,
     pub credited: Bytes,
-    /// Space held for calls to Prepare that are under way.
+    /// Space held for calls to Prepare and Expand that are under way.
     pub held: Bytes,
     /// The filesystem whose space these volumes have been promised.
     pub device: Option<DeviceNumber>,

@@ -12,10 +12,11 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Problem, roots::Roots};
-use crate::fs::{Dir, versioned};
+use crate::{
+    fs::{Dir, versioned},
+    place::{ID_FILE, Problem, roots::Roots},
+};
 
-pub const ID_FILE: &str = "berth-pool.json";
 pub const VOLUMES: &str = "volumes";
 
 /// On the directory of an imported volume: its ID. Only root on the host can see or change such an attribute.

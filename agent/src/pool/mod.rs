@@ -1,20 +1,16 @@
 //! Pools: finding them, telling them apart, and accounting for their space.
 
+pub mod devices;
 pub mod identity;
 pub mod memory;
-pub mod patience;
 pub mod quota;
-pub mod roots;
 mod site;
 pub mod space;
 pub mod survey;
 
-use berth_shared::{
-    ids::PoolId,
-    proto::{Layout, PoolState},
-};
+use berth_shared::{ids::PoolId, proto::Layout};
 
-use crate::{device::Device, host::mounts::Place};
+use crate::{device::Device, host::mounts::Place, place::Problem};
 
 /// What a survey found at one path. A device is a pool of one volume.
 #[derive(Clone, Debug)]
@@ -42,38 +38,4 @@ pub struct Disk {
     pub usage: space::Usage,
     /// Present if new directories get a quota.
     pub quotas: Option<quota::Enforcement>,
-}
-
-/// Why a pool is not ready.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Problem {
-    pub state: PoolState,
-    /// The cause and the remedy.
-    pub message: String,
-}
-
-impl Problem {
-    pub fn new(state: PoolState, message: impl Into<String>) -> Self {
-        Self { state, message: message.into() }
-    }
-
-    pub fn refused(message: impl Into<String>) -> Self {
-        Self::new(PoolState::Refused, message)
-    }
-}
-
-impl From<std::io::Error> for Problem {
-    fn from(error: std::io::Error) -> Self {
-        match rustix::io::Errno::from_io_error(&error) {
-            Some(rustix::io::Errno::LOOP) => Self::refused("the path passes through a link: name the link's target"),
-            Some(rustix::io::Errno::NOTDIR) => {
-                Self::refused("the path passes through a file or a link: name a directory")
-            }
-            Some(rustix::io::Errno::NOSYS) => {
-                Self::new(PoolState::Failed, "the kernel lacks openat2: use Linux 5.8 or later")
-            }
-            Some(_) => Self::new(PoolState::Failed, format!("{error}: check the disk and the kernel's log")),
-            None => Self::new(PoolState::Failed, error.to_string()),
-        }
-    }
 }

@@ -8,15 +8,14 @@ use std::{
 use berth_shared::{ids::PoolId, proto::PoolState};
 
 use super::{
-    Problem,
-    identity::{self, ID_FILE, VOLUMES},
+    identity::{self, VOLUMES},
     quota::Enforcement,
-    roots::Roots,
     space::Usage,
 };
 use crate::{
     fs::{Dir, TEMPORARY},
     host::mounts::{Mount, MountTable, Place},
+    place::{ID_FILE, Problem, roots::Roots},
 };
 
 /// The mount tables of the host and of the agent's container.

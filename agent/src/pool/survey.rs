@@ -13,16 +13,21 @@ use berth_shared::{
 };
 
 use super::{
-    Disk, Pool, Problem,
+    Disk, Pool,
     memory::{Kind, Memory, Remembered, Terms},
-    patience::Patience,
-    roots::{CleanPath, Roots, glob},
     site::{Site, Views},
     space::Limits,
 };
-use crate::host::{
-    Host,
-    mounts::{DeviceNumber, MountTable},
+use crate::{
+    host::{
+        Host,
+        mounts::{DeviceNumber, MountTable},
+    },
+    place::{
+        Problem,
+        patience::Patience,
+        roots::{CleanPath, Roots, glob},
+    },
 };
 
 /// Pools below this folder may be on the root filesystem by default.

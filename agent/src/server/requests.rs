@@ -8,9 +8,9 @@ use berth_shared::{
 
 use crate::{
     error::Error,
+    place::roots::CleanPath,
     pool::{
         memory::{Kind, Terms},
-        roots::CleanPath,
         survey::Declaration,
     },
     upkeep::devices::Orders,
@@ -29,6 +29,10 @@ fn require(holds: bool, otherwise: &'static str) -> Result<(), Error> {
 
 fn is_object_name(name: &str) -> bool {
     (1..=253).contains(&name.len()) && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+}
+
+fn size(bytes: u64) -> Result<Bytes, Error> {
+    require((1..=Bytes::MAX.0).contains(&bytes), "size_bytes must be above 0 and below 8Ei").map(|()| Bytes(bytes))
 }
 
 pub fn key(pool: &str, volume: &str) -> Result<VolumeKey, Error> {
@@ -140,12 +144,11 @@ pub fn prepare(request: proto::PrepareRequest) -> Result<(PoolId, Record, Permis
         "a directory is no block device, and files are wiped by Auto or Script",
     )?;
     require(id == VolumeId::for_claim(&claim.uid), "volume_id must be \"pvc-\" and the claim's UID")?;
-    require((1..=Bytes::MAX.0).contains(&request.size_bytes), "size_bytes must be above 0 and below 8Ei")?;
     let permissions = request.permissions.unwrap_or(Permissions { mode: 0o777, uid: 0, gid: 0 });
     require(permissions.mode <= 0o7777, "mode must be at most 07777")?;
     require(permissions.uid.max(permissions.gid) < u32::MAX, "uid and gid must be below 4294967295")?;
     require(matches!(&*request.fs_type, "" | "ext4" | "xfs"), "fs_type must be ext4 or xfs")?;
-    let blank = Record::new(id, layout, proto::Layout::from(layout).round_up(Bytes(request.size_bytes)));
+    let blank = Record::new(id, layout, proto::Layout::from(layout).round_up(size(request.size_bytes)?));
     Ok((
         pool,
         Record { claim: Some(claim), block: request.block, cleanup, fs_type: request.fs_type, ..blank },
@@ -160,14 +163,13 @@ pub fn import(request: proto::ImportRequest) -> Result<(PoolId, Record), Error> 
         .parse::<CleanPath>()
         .is_ok_and(|clean| clean.to_string().get(1..) == Some(&request.path));
     require(request.path.is_empty() || is_plain, "path must be relative, with no . or .. and no empty part")?;
-    require((1..=Bytes::MAX.0).contains(&request.size_bytes), "size_bytes must be above 0 and below 8Ei")?;
     let record = Record {
         claim: Some(claim(request.claim.unwrap_or_default())?),
         pv_uid: Some(request.pv_uid.parse()?),
         block: request.block,
         cleanup: cleanup(request.cleanup.unwrap_or_default())?,
         imported: Some(request.path),
-        ..Record::new(id, Layout::Directory, Bytes(request.size_bytes))
+        ..Record::new(id, Layout::Directory, size(request.size_bytes)?)
     };
     Ok((pool, record))
 }

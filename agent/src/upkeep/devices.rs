@@ -8,9 +8,9 @@ use berth_shared::{
 };
 
 use crate::{
-    device::{Device, records::volumes_in, survey},
+    device::{Device, records::volumes_in},
     fs::{Dir, remove::remove},
-    pool::Pool,
+    pool::{Pool, devices as survey},
     volume::{
         Volumes,
         cleanup::Cleanup,

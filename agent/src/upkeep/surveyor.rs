@@ -19,16 +19,15 @@ use super::{
     devices::{self, Orders},
 };
 use crate::{
-    device::survey::{Cache, Survey},
     error::{Error, Step},
     fs::Dir,
     host,
     inventory::{Contents, ReadyPool},
+    place::{Problem, patience::Patience, roots::Roots},
     pool::{
-        Pool, Problem,
+        Pool,
+        devices::{Cache, Survey},
         memory::Memory,
-        patience::Patience,
-        roots::Roots,
         survey::{Declaration, survey},
     },
     volume::Volumes,

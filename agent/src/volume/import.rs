@@ -24,9 +24,10 @@ use crate::{
     error::{Error, Step},
     fs::Dir,
     inventory::Backing,
+    place::ID_FILE,
     pool::{
         Pool,
-        identity::{self, ID_FILE, VOLUMES, mark_of, set_mark},
+        identity::{self, VOLUMES, mark_of, set_mark},
     },
 };
 
@@ -131,9 +132,7 @@ impl Volumes {
 
     pub fn disown(&self, key: &VolumeKey, pv_uid: &Uid) -> Result<(), Error> {
         // A disk or device whose import never got so far is not a ready pool either.
-        for (records, is_kind) in
-            [(&self.imports, key.0.is_import()), (&self.records, key.0.as_str().starts_with("dev-"))]
-        {
+        for (records, is_kind) in [(&self.imports, key.0.is_import()), (&self.records, key.0.is_device())] {
             if is_kind && records.folder(&key.0).step("open the records")?.is_none() {
                 return Ok(());
             }

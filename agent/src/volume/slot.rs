@@ -19,9 +19,9 @@ use crate::{
     fs::{Dir, TEMPORARY},
     host::Dev,
     inventory::{Backing, ReadyPool},
+    place::roots::Roots,
     pool::{
         identity::{self, VOLUMES},
-        roots::Roots,
         space::Usage,
     },
 };

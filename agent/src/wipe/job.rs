@@ -22,7 +22,7 @@ use super::{
 use crate::{
     device::{Device, records::Records, topology::Topology},
     fs::Dir,
-    pool::patience::Patience,
+    place::patience::Patience,
     volume::{cleanup::Method, record::Record},
 };
 

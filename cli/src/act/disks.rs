@@ -1,7 +1,7 @@
 //! `enrol`, `cordon` and `uncordon`.
 
 use anyhow::{Context, ensure};
-use berth_controller::api::names;
+use berth_controller::{api::names, insight::Node};
 use berth_shared::proto::Pool;
 
 use crate::{
@@ -61,8 +61,25 @@ pub async fn enrol(cluster: &Cluster, disk: &Disk) -> anyhow::Result<Finding> {
     say("The wipe has begun, and the device is offered after it: kubectl berth wipes shows it.").map(|()| Finding::Fine)
 }
 
+async fn is_listed(cluster: &Cluster, disk: &Disk) -> anyhow::Result<bool> {
+    let node = cluster.all().get_opt(&disk.node).await?.map(Node::from_object);
+    Ok(node.is_some_and(|node| node.cordoned_pools.contains(&disk.disk)))
+}
+
 pub async fn cordon(cluster: &Cluster, disk: &Disk, cordoned: bool) -> anyhow::Result<Finding> {
-    let (picture, pool) = find(cluster, disk).await?;
+    let (picture, pool) = match find(cluster, disk).await {
+        // Its disk has been replaced or removed.
+        Err(_) if !cordoned && is_listed(cluster, disk).await? => {
+            say(format!("{} is no longer cordoned on node {}.", disk.disk, disk.node))?;
+            if disk.care.goes_on() {
+                cluster
+                    .edit_node_list(&disk.node, names::CORDON, |list| list.retain(|name| *name != disk.disk))
+                    .await?;
+            }
+            return Ok(Finding::Fine);
+        }
+        found => found?,
+    };
     let takes = if cordoned { "no new volumes. Those that it has are still served" } else { "new volumes again" };
     say(format!("{} on node {} takes {takes}.", pool.path, disk.node))?;
     if disk.care.goes_on() {

@@ -26,7 +26,8 @@ use super::{
     arango,
     conversion::Storage,
     manifest,
-    plan::{Origin, Step, Volume},
+    origin::Origin,
+    plan::{Step, Volume},
 };
 use crate::{cluster::Cluster, options::Source, picture::Picture};
 

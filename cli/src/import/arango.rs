@@ -65,8 +65,9 @@ pub fn convert(objects: &[Value], classes: &[StorageClass]) -> anyhow::Result<Co
             conversion.add(&name, classes.iter().find(|class| class.name_any() == name), spec.local_path, settings)?;
         }
     }
-    let note = "By default ArangoDB's operator wipes released volumes even under Retain. Berth does not: set Delete on the \
-                class and on each PersistentVolume that is to be wiped";
+    let note = "By default ArangoDB's operator wipes released volumes even under Retain. Berth does not: set Delete on \
+                each PersistentVolume that is to be wiped, and for new ones replace the class with one that has Delete \
+                before the import";
     conversion.notes.insert(note.into());
     Ok(conversion)
 }

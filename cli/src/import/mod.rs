@@ -5,6 +5,7 @@ mod arango;
 mod conversion;
 mod documents;
 mod local_path;
+mod origin;
 mod plan;
 mod static_provisioner;
 #[cfg(test)]
@@ -22,7 +23,8 @@ use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
 };
-use plan::{Origin, Step, Volume};
+use origin::Origin;
+use plan::{Step, Volume};
 use serde::Serialize;
 use serde_json::{Value, json};
 

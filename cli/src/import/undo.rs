@@ -17,7 +17,8 @@ use serde_json::{Map, Value, json};
 
 use super::{
     apply::await_answer,
-    plan::{Origin, Step, Volume},
+    origin::Origin,
+    plan::{Step, Volume},
 };
 use crate::{
     Finding,

@@ -1,5 +1,6 @@
 //! The commands that change nothing.
 
+mod checks;
 pub mod pools;
 pub mod status;
 pub mod uninstall;

@@ -1,65 +1,29 @@
 //! `status`: the gist, and a doctor's checks.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use berth_controller::{
     api::{LocalStorageStatus, names::ledger},
     insight::{Reason, obstacle},
 };
 use berth_shared::proto::{CleanPhase, Layout, VolumeState};
-use console::Color;
 use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
 use kube::{Api, ResourceExt};
 use serde::Serialize;
 
-use super::volumes::VolumeRow;
+use super::{
+    checks::{Check, Level, finding, show},
+    volumes::VolumeRow,
+};
 use crate::{
     Finding,
     cluster::Cluster,
-    options::Format,
     output::{self, Cell, Row, cell},
     picture::{Picture, is_part},
 };
 
-/// Without `-o wide`, one kind of problem gets so many lines.
-const OF_A_KIND: usize = 5;
 /// A leader renews its Lease far more often. This also allows for a clock that is off.
 const STALE_SECONDS: i64 = 60;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug, Serialize)]
-pub enum Level {
-    Problem,
-    /// Worth knowing, and perhaps intended.
-    Note,
-}
-
-#[derive(Clone, Serialize)]
-pub struct Check {
-    pub level: Level,
-    pub check: String,
-    pub subject: String,
-    /// The cause and the remedy.
-    pub message: String,
-}
-
-impl Check {
-    pub fn new(level: Level, check: &str, subject: impl ToString, message: impl ToString) -> Self {
-        Self { level, check: check.into(), subject: subject.to_string(), message: message.to_string() }
-    }
-}
-
-impl Row for Check {
-    fn cells(&self) -> Vec<(&'static str, Cell)> {
-        let colour = if self.level == Level::Problem { Color::Red } else { Color::Yellow };
-        let level = cell(format!("{:?}", self.level)).coloured(Some(colour));
-        vec![
-            ("LEVEL", level),
-            ("+CHECK", cell(&self.check)),
-            ("SUBJECT", cell(&self.subject)),
-            ("MESSAGE", cell(&self.message)),
-        ]
-    }
-}
 
 #[derive(Serialize)]
 struct Storage {
@@ -196,24 +160,6 @@ fn check_volumes(picture: &Picture) -> Vec<Check> {
         checks.push(Check::new(Level::Note, "Orphan", format!("{}:{}", row.node, row.id), remedy));
     }
     checks
-}
-
-pub fn finding(checks: &[Check]) -> Finding {
-    if checks.iter().any(|check| check.level == Level::Problem) { Finding::Trouble } else { Finding::Fine }
-}
-
-/// The worst first, and few of each kind unless the format is wide.
-pub fn show(format: Option<Format>, checks: &[Check]) -> anyhow::Result<()> {
-    let (mut shown, mut counts) = (checks.to_vec(), BTreeMap::<_, usize>::new());
-    shown.sort_by_key(|check| check.level);
-    shown.retain(|check| {
-        format.is_some() || *counts.entry(check.check.clone()).and_modify(|count| *count += 1).or_default() < OF_A_KIND
-    });
-    output::table(format, &shown)?;
-    match checks.len() - shown.len() {
-        0 => Ok(()),
-        more => output::say(format!("{more} more of these kinds: -o wide shows them.")),
-    }
 }
 
 pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {

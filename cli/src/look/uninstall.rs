@@ -9,7 +9,7 @@ use kube::{ResourceExt, api::ListParams};
 use serde_json::json;
 
 use super::{
-    status::{self, Check, Level},
+    checks::{Check, Level, finding, show},
     volumes::VolumeRow,
 };
 use crate::{Finding, cluster::Cluster, options::Only, output, picture::Picture};
@@ -57,10 +57,10 @@ pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {
     }
     checks.sort_by(|a, b| a.subject.cmp(&b.subject));
     if !output::for_programs(cluster.options.output, &json!({"checks": checks}))? {
-        status::show(cluster.options.output, &checks)?;
-        if status::finding(&checks) == Finding::Fine {
+        show(cluster.options.output, &checks)?;
+        if finding(&checks) == Finding::Fine {
             output::say("Berth can be uninstalled. That destroys no data.")?;
         }
     }
-    Ok(status::finding(&checks))
+    Ok(finding(&checks))
 }

@@ -66,7 +66,7 @@ pub async fn run(cluster: &Cluster, name: &str) -> anyhow::Result<Finding> {
         _ if !claim.wants_volume() => {
             "The claim is being deleted, is left to a populator, or names another volume.".into()
         }
-        _ if !claim.handed_over && world.pods_of(claim).is_empty() => "The claim waits for a pod that uses it.".into(),
+        _ if !world.is_asked_for(claim) => "The claim waits for a pod that uses it.".into(),
         _ => format!("{fitting} nodes fit. If the claim goes on waiting, read its Events and its pod's."),
     };
     let answer = Answer { summary, items };

@@ -139,7 +139,7 @@ impl Pv {
             storage: annotation(meta, names::STORAGE).unwrap_or_default().into(),
             // A device must count as named even if the annotation is damaged.
             layout: match (annotation(meta, names::LAYOUT), annotation(meta, names::POOL_ID)) {
-                (_, Some(pool)) if pool.starts_with("dev-") => Layout::Device,
+                (_, Some(pool)) if pool.parse().is_ok_and(|pool: PoolId| pool.is_device()) => Layout::Device,
                 (Some("Dedicated"), _) => Layout::Dedicated,
                 (Some("Image"), _) => Layout::Image,
                 _ => Layout::Directory,

@@ -54,7 +54,7 @@ pub enum Decision {
 pub fn place(world: &World, claim: &Claim, history: &History) -> Decision {
     let demand = match Demand::gather(world, claim) {
         Ok(demand) => demand,
-        Err(why) if claim.handed_over || !world.pods_of(claim).is_empty() => return Decision::Wait(why),
+        Err(why) if world.is_asked_for(claim) => return Decision::Wait(why),
         Err(_) => return Decision::Idle,
     };
     let placer = Placer { world, demand: &demand, history };

@@ -10,6 +10,8 @@ use berth_shared::{
 use super::World;
 use crate::model::{Agent, AgentPod, Connection, Site, Stored};
 
+const NO_AGENT: &str = "it has no running agent: check the node and the DaemonSet berth-agent";
+
 impl World {
     pub fn set_agent_pod(&mut self, uid: String, new: Option<AgentPod>) {
         let old = self.agent_pods.remove(&uid);
@@ -36,7 +38,7 @@ impl World {
             Some(agent @ Agent { connection: Connection::Up, .. }) => Ok(agent),
             Some(Agent { connection: Connection::Down(why), .. }) => Err(why),
             Some(Agent { connection: Connection::Untried, .. }) => Err("its agent is not connected yet"),
-            None => Err("it has no running agent: check the node and the DaemonSet berth-agent"),
+            None => Err(NO_AGENT),
         }
     }
 
@@ -59,7 +61,7 @@ impl World {
     /// Notes that a node has no agent. Its last inventory is kept for as long as the Node exists.
     pub fn set_agent_absent(&mut self, node: &str) {
         if self.nodes.contains_key(node) {
-            self.set_agent_down(node, "it has no running agent: check the node and the DaemonSet berth-agent".into());
+            self.set_agent_down(node, NO_AGENT.into());
         } else {
             self.set_inventory(node, proto::Info::default());
             self.agents.remove(node);

@@ -1,6 +1,6 @@
 //! LocalStorages, classes and nodes.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use berth_shared::ids::VolumeId;
 
@@ -14,7 +14,7 @@ impl World {
     pub fn set_storage(&mut self, name: String, new: Option<LocalStorage>) {
         let old = self.storages.remove(&name);
         let changed = old.as_ref().map(|old| &old.spec) != new.as_ref().map(|new| &new.spec);
-        let class = new.as_ref().or(old.as_deref()).map(LocalStorage::class_name).unwrap_or_default();
+        let classes = BTreeSet::from_iter(new.iter().chain(old.as_deref()).map(LocalStorage::class_name));
         self.storages.extend(new.map(|new| (name.clone(), Arc::new(new))));
         self.wakes.storages = true;
         if changed {
@@ -22,7 +22,7 @@ impl World {
             // A wipe that is held up may have a new method or delay.
             self.wakes.volumes.extend(self.unbound_by_storage.get(&name).cloned());
             self.wakes.lost = true;
-            self.reconsider_class(&class);
+            classes.iter().for_each(|class| self.reconsider_class(class));
         }
     }
 

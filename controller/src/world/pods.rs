@@ -67,6 +67,11 @@ impl World {
         pods
     }
 
+    /// A claim that no pod uses yet is nobody's concern.
+    pub fn is_asked_for(&self, claim: &Claim) -> bool {
+        claim.handed_over || !self.pods_of(claim).is_empty()
+    }
+
     /// What the pods on a node ask for, together.
     pub fn requested(&self, node: &str) -> Option<&Resources> {
         self.requested.get(node)

@@ -18,6 +18,7 @@ impl World {
             None => None,
         };
         let id = VolumeId::for_pv(&name);
+        self.wakes.volumes.extend(self.nodes_by_wish.0.contains_key(&id).then(|| id.clone()));
         if own.is_some() || self.pvs.get(&id).is_some_and(|pv| pv.name() == name) {
             self.set_pv(id, own);
         }

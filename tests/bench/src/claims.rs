@@ -57,6 +57,7 @@ async fn measure(run: &Run, options: &Options) -> anyhow::Result<Figures> {
         ("One claim deleted, until its PV is gone".into(), median(gone)),
     ];
     for &count in &options.bursts {
+        sleep(Duration::from_secs(1)).await;
         let (numbers, settle) = (next..next + count, SETTLE_PER_CLAIM * count.try_into()?);
         next += count;
         figures.push((format!("{count} claims at once"), run.bind(numbers.clone()).await?));
@@ -94,9 +95,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut runs = vec![Vec::new(); names.len()];
     floor::add_class(&client).await?;
     let measure_all = async {
-        for (round, (class, column)) in
-            (1..=options.runs).flat_map(|round| names.iter().zip(0..).map(move |class| (round, class)))
-        {
+        let order = |round: u8| {
+            names.iter().enumerate().cycle().skip((round - 1).into()).take(names.len()).map(move |class| (round, class))
+        };
+        for (round, (column, class)) in (1..=options.runs).flat_map(order) {
             eprintln!("Run {round} of {}: {class}", options.runs);
             let _floor = if *class == floor::CLASS { Some(floor::serve(&client).await?) } else { None };
             let run = Run::start(&client, class, &options.size, nodes.clone()).await?;

@@ -1,10 +1,14 @@
 //! The floor: a provisioner that writes a PV as soon as a claim is handed to it, and touches no disk.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt::Display,
+    sync::Arc,
+};
 
 use berth_controller::api::names::k8s;
 use k8s_openapi::api::{
-    core::v1::{PersistentVolume, PersistentVolumeClaim},
+    core::v1::{Node, PersistentVolume, PersistentVolumeClaim},
     storage::v1::StorageClass,
 };
 use kube::{Api, Client, Resource, ResourceExt};
@@ -18,8 +22,9 @@ const PROVISIONER: &str = "floor.berth.dev";
 /// As many as Berth's controller has.
 const REQUESTS: usize = 16;
 
-fn volume(claim: &PersistentVolumeClaim) -> Value {
-    let rule = json!({"key": k8s::HOSTNAME, "operator": "In", "values": [claim.annotations().get(k8s::SELECTED_NODE)]});
+fn volume(claim: &PersistentVolumeClaim, hostnames: &HashMap<String, String>) -> Value {
+    let hostname = claim.annotations().get(k8s::SELECTED_NODE).and_then(|node| hostnames.get(node));
+    let rule = json!({"key": k8s::HOSTNAME, "operator": "In", "values": [hostname]});
     let spec = json!({
         "capacity": claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()).map(|resources| &resources.requests),
         "accessModes": ["ReadWriteOnce"],
@@ -31,6 +36,13 @@ fn volume(claim: &PersistentVolumeClaim) -> Value {
     });
     let metadata = json!({"name": format!("pvc-{}", claim.uid().unwrap_or_default()), "annotations": {k8s::PROVISIONED_BY: PROVISIONER}});
     json!({"metadata": metadata, "spec": spec})
+}
+
+/// The run then ends for lack of progress.
+fn report<T>(_slot: impl Sized, result: Result<T, impl Display>) {
+    if let Err(error) = result {
+        eprintln!("The floor has failed: {error:#}");
+    }
 }
 
 pub async fn add_class(client: &Client) -> anyhow::Result<()> {
@@ -45,14 +57,17 @@ pub async fn add_class(client: &Client) -> anyhow::Result<()> {
 pub async fn serve(client: &Client) -> anyhow::Result<JoinSet<()>> {
     let (mut tasks, pvs, slots) =
         (JoinSet::new(), Api::<PersistentVolume>::all(client.clone()), Arc::new(Semaphore::new(REQUESTS)));
+    let nodes = Api::<Node>::all(client.clone()).list(&Default::default()).await?;
+    let hostnames =
+        nodes.iter().filter_map(|node| Some((node.name_any(), node.labels().get(k8s::HOSTNAME)?.clone()))).collect();
     let (mut made, maker, making) = (HashSet::new(), pvs.clone(), slots.clone());
     follow(&mut tasks, Api::all(client.clone()), move |claim: PersistentVolumeClaim, exists| {
         if exists
             && claim.annotations().get(k8s::STORAGE_PROVISIONER).is_some_and(|by| by == PROVISIONER)
             && made.insert(claim.uid())
         {
-            let (pvs, slots) = (maker.clone(), making.clone());
-            tokio::spawn(async move { drop((slots.acquire().await, create(&pvs, volume(&claim)).await)) });
+            let (pvs, slots, pv) = (maker.clone(), making.clone(), volume(&claim, &hostnames));
+            tokio::spawn(async move { report(slots.acquire().await, create(&pvs, pv).await) });
         }
     })
     .await?;
@@ -65,7 +80,7 @@ pub async fn serve(client: &Client) -> anyhow::Result<JoinSet<()>> {
         {
             let (pvs, slots) = (pvs.clone(), slots.clone());
             tokio::spawn(async move {
-                drop((slots.acquire().await, pvs.delete(&pv.name_any(), &Default::default()).await))
+                report(slots.acquire().await, pvs.delete(&pv.name_any(), &Default::default()).await)
             });
         }
     })

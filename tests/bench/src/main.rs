@@ -30,7 +30,7 @@ pub fn median(figures: impl IntoIterator<Item = f64>) -> f64 {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    berth_shared::tls::provider().as_ref().clone().install_default().ok();
+    berth_shared::tls::install_provider();
     match Part::parse() {
         Part::Claims(options) => claims::run(options).await,
         Part::Footprint => footprint::run().await,

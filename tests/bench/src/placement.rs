@@ -103,7 +103,8 @@ pub fn run() -> anyhow::Result<()> {
             let start = Instant::now();
             let decision = place(&world, &claim, &History::default());
             times.push(start.elapsed().as_secs_f64() * 1000.0);
-            ensure!(matches!(decision, Decision::Place(_)), "{decision:?}");
+            let is_right = |chosen: &str| (Some(chosen) == node) == (name == "chosen");
+            ensure!(matches!(&decision, Decision::Place(plan) if is_right(&plan[0].1.node)), "{decision:?}");
         }
         println!("Placing a claim when {what}: {:.3} ms", median(times));
     }

@@ -205,13 +205,13 @@ pub async fn run() -> anyhow::Result<()> {
     let (start, nodes) = (Instant::now(), std::mem::take(&mut run.nodes));
     run.nodes = nodes.iter().step_by(100).cloned().collect();
     run.bind(volumes..volumes + 10).await?;
+    let seconds = start.elapsed().as_secs_f64();
+    sleep(Duration::from_secs(15)).await;
     println!(
-        "A new leader has bound claims on ten nodes after {:.1} s, and has needed at most {:.0} MiB",
-        start.elapsed().as_secs_f64(),
+        "A new leader has bound claims on ten nodes after {seconds:.1} s, and has needed at most {:.0} MiB",
         standby.peak_mib()?
     );
 
-    sleep(Duration::from_secs(15)).await;
     run.nodes = nodes[100..].to_vec();
     let healthy = one_by_one(&run, 20_000..20_051).await?;
     let mut silent = Vec::new();
@@ -225,7 +225,7 @@ pub async fn run() -> anyhow::Result<()> {
     run.nodes = nodes[100..].to_vec();
     let degraded = one_by_one(&run, 40_000..40_051).await?;
     println!(
-        "One claim: {healthy:.0} ms, and {degraded:.0} ms with a tenth of the agents silent and a claim waiting for each"
+        "One claim: {healthy:.0} ms, and {degraded:.0} ms with a tenth of the agents unreachable and a claim waiting for each"
     );
     drop(standby);
     // The agents' threads would hold up an orderly end.

@@ -2,6 +2,7 @@
 
 pub mod lost;
 mod orphan;
+mod release;
 
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use super::{clock::Now, expand::Growth};
 use crate::{
     api::{CleanupSpec, names},
     events::{Notice, Reason},
-    model::{Claim, ClaimRef, Import, Phase, Pv, Resize, Site, Stored, Workload, age},
+    model::{Claim, ClaimRef, Import, Phase, Pv, Resize, Site, Stored, Workload},
     world::World,
 };
 
@@ -71,7 +72,7 @@ pub fn decide(world: &World, id: &VolumeId, now: Now) -> Action {
 
     let action = match (pv, own_claim) {
         (Some(pv), _) => tend(world, pv, now),
-        (None, Some(claim)) if world.pending.contains(id) && is_asked_for(world, claim) => {
+        (None, Some(claim)) if world.pending.contains(id) && world.is_asked_for(claim) => {
             Action::Provision(claim.clone())
         }
         (None, _) => Action::Nothing,
@@ -101,11 +102,6 @@ pub fn decide(world: &World, id: &VolumeId, now: Now) -> Action {
         (Action::Nothing | Action::Wait(_) | Action::Delay(..), Some(roll_back)) => roll_back,
         (action, _) => action,
     }
-}
-
-/// A claim that no pod uses yet is nobody's concern.
-fn is_asked_for(world: &World, claim: &Claim) -> bool {
-    claim.handed_over || !world.pods_of(claim).is_empty()
 }
 
 fn wait(pv: &Pv, reason: Reason, message: String) -> Action {
@@ -144,7 +140,7 @@ fn tend(world: &World, pv: &Pv, now: Now) -> Action {
     }
     let stored = world.stored(&pv.id).iter().find(|volume| Some(&volume.site) == pv.site());
     let action = match (&pv.claim, claim, pv.phase) {
-        (Some(_), None, Phase::Released | Phase::Failed) => release(world, pv, stored, now),
+        (Some(_), None, Phase::Released | Phase::Failed) => release::decide(world, pv, stored, now),
         // No claim gave this one up, so it only becomes an orphan.
         (None, _, _) if pv.deleting => Action::LetGo(pv.clone()),
         (_, Some(claim), _) if pv.deleting && claim.volume_name.is_none() => Action::Wait(Notice {
@@ -215,49 +211,6 @@ fn unreachable(world: &World, pv: &Pv, site: &Site, why: String) -> String {
             format!("{why}. Node {node} has the disk: to use it there, run kubectl berth adopt {}", pv.name())
         }
         None => why,
-    }
-}
-
-/// A volume whose claim has given it up.
-fn release(world: &World, pv: &Pv, stored: Option<&Stored>, now: Now) -> Action {
-    let past_return = stored.is_some_and(|volume| volume.state == VolumeState::Wiping);
-    let policy = if pv.keep || pv.kept_by_claim { "Retain" } else { pv.reclaim_policy.as_str() };
-    let unsupported = |reason| {
-        wait(pv, reason, format!("the data is kept, since Berth has no reclaim policy {policy}: set Delete or Retain"))
-    };
-    match policy {
-        "Delete" => {}
-        _ if past_return => {}
-        _ if pv.deleting => return Action::LetGo(pv.clone()),
-        "Retain" => return serve(world, pv, stored),
-        "Recycle" => return unsupported(Reason::VolumeUnsupportedReclaimPolicy),
-        _ => return unsupported(Reason::VolumeUnknownReclaimPolicy),
-    }
-    let blocked = |why| wait(pv, Reason::VolumeFailedDelete, format!("the volume is not wiped yet: {why}"));
-    let Some(site) = pv.site() else { return blocked(damaged_annotations()) };
-    if let Some(why) =
-        world.reach(site).err().map(|why| unreachable(world, pv, site, why)).or_else(|| obstacle(pv, stored?))
-    {
-        return blocked(why);
-    }
-    let holds_data = stored.is_some_and(|volume| volume.state == VolumeState::Committed);
-    let cleanup = world.cleanup_of(pv).filter(|_| holds_data);
-    let delay = cleanup.map_or(Duration::ZERO, CleanupSpec::delay);
-    // Kubernetes rounds the time down to a second.
-    let released_for = pv.phase_since.map(|since| age(since, now.time).saturating_sub(Duration::from_secs(1)));
-    match delay.saturating_sub(released_for.unwrap_or(now.released_for)) {
-        Duration::ZERO => Action::Reclaim(pv.clone(), site.clone()),
-        _ if let Some(cleanup) = cleanup.filter(|cleanup| Some(*cleanup) != pv.cleanup.as_deref()) => {
-            Action::RecordCleanup(pv.clone(), cleanup.clone())
-        }
-        left => {
-            let delay = humantime::format_duration(delay);
-            let message = format!(
-                "the volume is wiped {delay} after its release: to keep it, run kubectl berth undelete {}",
-                pv.name()
-            );
-            Action::Delay(Notice { about: pv.to_reference(), reason: Reason::VolumeDeleteDelayed, message }, left)
-        }
     }
 }
 

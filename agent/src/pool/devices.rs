@@ -12,15 +12,19 @@ use berth_shared::{
     proto::{Layout, PoolState},
 };
 
-use super::{
-    Dev, Device, links,
-    probe::{self, Content},
-    records::Records,
-    topology::{KnownPartitions, Topology, traffic},
-};
+use super::Pool;
 use crate::{
-    host::mounts::{DeviceNumber, MountTable},
-    pool::{Pool, Problem, patience::Patience, roots::Roots},
+    device::{
+        Device, links,
+        probe::{self, Content},
+        records::Records,
+        topology::{KnownPartitions, Topology, traffic},
+    },
+    host::{
+        Dev,
+        mounts::{DeviceNumber, MountTable},
+    },
+    place::{Problem, patience::Patience, roots::Roots},
 };
 
 /// Not every device counts its writes, and none counts another host's.

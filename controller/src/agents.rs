@@ -1,7 +1,5 @@
 //! Calls to the agents.
 
-pub mod session;
-
 use std::{collections::HashMap, error::Error, sync::Arc, time::Duration};
 
 use berth_shared::{
@@ -14,7 +12,7 @@ use tokio::{
     sync::{Semaphore, watch},
     time::timeout,
 };
-use tonic::{Response, Status, transport::Channel};
+use tonic::{Response, Status, Streaming, transport::Channel};
 
 /// The deadline of a call, and of each message of a wipe.
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -35,7 +33,7 @@ impl AgentError {
     }
 }
 
-fn describe(status: &Status) -> String {
+pub fn describe(status: &Status) -> String {
     status.source().map_or_else(|| status.message().into(), text::chain)
 }
 
@@ -68,6 +66,15 @@ pub struct Link {
 pub struct Links(Mutex<HashMap<String, Arc<Link>>>);
 
 impl Links {
+    pub fn insert(&self, link: Arc<Link>) {
+        self.0.lock().insert(link.node.clone(), link);
+    }
+
+    /// Returns whether there was one.
+    pub fn remove(&self, node: &str) -> bool {
+        self.0.lock().remove(node).is_some()
+    }
+
     pub fn get(&self, node: &str) -> Result<Arc<Link>, AgentError> {
         let down = || AgentError { node: node.into(), status: Status::unavailable("not connected") };
         self.0.lock().get(node).cloned().ok_or_else(down)
@@ -75,6 +82,19 @@ impl Links {
 }
 
 impl Link {
+    pub fn new(node: String, channel: Channel, revision: watch::Receiver<u64>) -> Self {
+        let client = ProvisionerClient::new(channel).max_decoding_message_size(proto::MAX_INVENTORY_BYTES);
+        Self { node, client, calls: Semaphore::new(MAX_CALLS), revision }
+    }
+
+    pub async fn configure(&self, request: proto::ConfigureRequest) -> Result<(), AgentError> {
+        self.call(self.client.clone().configure(request)).await.map(drop)
+    }
+
+    pub async fn watch(&self) -> Result<Streaming<proto::WatchResponse>, AgentError> {
+        self.call(self.client.clone().watch(proto::WatchRequest {})).await
+    }
+
     fn fail(&self, status: Status) -> AgentError {
         AgentError { node: self.node.clone(), status }
     }

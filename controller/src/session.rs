@@ -9,17 +9,20 @@ use std::{
 
 use anyhow::{anyhow, bail, ensure};
 use berth_shared::{
-    proto::{self, provisioner_client::ProvisionerClient, watch_response::Update},
+    proto::{self, watch_response::Update},
     retry::Backoff,
     text, tls,
 };
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tonic::{Streaming, transport::Channel};
 
-use super::{Link, MAX_CALLS, describe};
-use crate::{certificates::secrets::Identities, context::Context, workers::Bell};
+use crate::{
+    agents::{Link, describe},
+    certificates::secrets::Identities,
+    context::Context,
+    workers::Bell,
+};
 
-const MAX_INVENTORY_BYTES: usize = 64 << 20;
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 pub async fn run(context: Arc<Context>, tls: watch::Receiver<Identities>, mut bell: Bell<String>) {
@@ -35,7 +38,7 @@ pub async fn run(context: Arc<Context>, tls: watch::Receiver<Identities>, mut be
         let (started, config) = (Instant::now(), tls.borrow().clone());
         let Err(error) = session(&context, &mut bell, address, config).await;
         let error = text::chain(&*error);
-        if context.links.0.lock().remove(&node).is_some() {
+        if context.links.remove(&node) {
             tracing::info!(node, error, "lost the agent");
         }
         let why = format!("its agent at {address} cannot be reached ({error}): check the agent's pod and the network");
@@ -67,15 +70,14 @@ async fn session(
 ) -> anyhow::Result<Infallible> {
     let node = bell.key.clone();
     let channel = connect(SocketAddr::new(address, context.options.agent_port), &identities).await?;
-    let client = ProvisionerClient::new(channel).max_decoding_message_size(MAX_INVENTORY_BYTES);
     let (seen, revision) = watch::channel(0);
-    let link = Arc::new(Link { node: node.clone(), client, calls: Semaphore::new(MAX_CALLS), revision });
+    let link = Arc::new(Link::new(node.clone(), channel, revision));
 
     // The declaration goes first, so that the world never sees this agent without its pools.
     let mut declared = context.cache.read().declaration(&node);
-    link.call(link.client.clone().configure(declared.clone())).await?;
-    let updates = link.call(link.client.clone().watch(proto::WatchRequest {})).await?;
-    context.links.0.lock().insert(node.clone(), link.clone());
+    link.configure(declared.clone()).await?;
+    let updates = link.watch().await?;
+    context.links.insert(link.clone());
     tracing::info!(node, %address, "connected to the agent");
 
     let declare = async {
@@ -83,7 +85,7 @@ async fn session(
             ensure!(context.cache.read().agent_address(&node) == Some(address), "its pod was replaced");
             let declaration = context.cache.read().declaration(&node);
             if declaration != declared {
-                link.call(link.client.clone().configure(declaration.clone())).await?;
+                link.configure(declaration.clone()).await?;
                 declared = declaration;
             }
             bell.wait().await;
