@@ -47,7 +47,7 @@ impl Voice {
 /// Figures such as free space drift without being news.
 fn is_repeat(said: &Notice, new: &Notice) -> bool {
     let words = |notice: &Notice| notice.message.replace(|c: char| c.is_ascii_digit() || c == '.', "");
-    said.reason == new.reason && words(said) == words(new)
+    (&said.about, said.reason) == (&new.about, new.reason) && words(said) == words(new)
 }
 
 #[cfg(test)]
@@ -75,5 +75,15 @@ mod tests {
             (1900, "no agent"),
         ];
         assert_eq!(script.map(|(seconds, message)| says(seconds, message)), [false, true, false, true, false, true]);
+    }
+
+    #[test]
+    fn the_same_words_about_another_object_are_news() {
+        let notice = |name| Notice {
+            about: crate::model::Node::reference(name),
+            reason: Reason::VolumeLost,
+            message: "gone".into(),
+        };
+        assert!(is_repeat(&notice("a"), &notice("a")) && !is_repeat(&notice("a"), &notice("b")));
     }
 }
