@@ -30,7 +30,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (mut registry, cache) = (Registry::with_prefix("berth_controller"), Arc::new(Cache::default()));
     let metrics = Metrics::register(&mut registry, cache.clone());
     let election = Election::new(&kubernetes, &options.namespace, &options.identity);
-    let (events, writer) = Events::new(kubernetes.own_lane());
+    let (events, writer) = Events::new(kubernetes.clone());
     let writer = tokio::spawn(writer);
     let context = Arc::new(Context { options, kubernetes, cache, links: Default::default(), events, metrics });
 

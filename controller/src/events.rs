@@ -1,20 +1,23 @@
 //! Kubernetes Events. They are written in the background, so that one which is slow or fails holds up nothing.
 
+use std::time::Duration;
+
 use berth_shared::text;
-use futures::StreamExt;
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
     jiff::Timestamp,
 };
 use kube::api::{ObjectMeta, PostParams};
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::sleep};
 
-use crate::{api::names::PROVISIONER, kubernetes::Kubernetes};
+use crate::{api::names::PROVISIONER, kubernetes::Kubernetes, model::age};
 
 const MAX_QUEUED: usize = 8192;
-/// Few, so that in a burst the Events give way to the volumes.
-const WRITERS: usize = 1;
+/// With more than this waiting there is a burst, in which good news gives way to the volumes until they pause.
+const BURST: usize = 8;
+const PAUSE: Duration = Duration::from_millis(300);
+const MAX_DELAY: Duration = Duration::from_secs(30);
 
 /// An Event's reason. Where the ecosystem has a name for it, this is that name.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,17 +75,36 @@ pub struct Notice {
     pub message: String,
 }
 
-pub struct Events(mpsc::Sender<(Notice, Timestamp)>);
+pub struct Events {
+    warnings: mpsc::Sender<(Notice, Timestamp)>,
+    news: mpsc::Sender<(Notice, Timestamp)>,
+}
 
 impl Events {
-    /// Returns the handle, and the future that writes what it is given.
-    pub fn new(kubernetes: Kubernetes) -> (Self, impl Future<Output = ()>) {
-        let (sender, mut queue) = mpsc::channel(MAX_QUEUED);
+    /// Returns the handle, and the future that writes what it is given. `volumes` is the lane that it gives way to.
+    pub fn new(volumes: Kubernetes) -> (Self, impl Future<Output = ()>) {
+        let ((warnings, mut urgent), (news, mut other)) = (mpsc::channel(MAX_QUEUED), mpsc::channel(MAX_QUEUED));
         let writer = async move {
-            let queued = futures::stream::poll_fn(|context| queue.poll_recv(context));
-            queued.for_each_concurrent(WRITERS, |(notice, time)| write(&kubernetes, notice, time)).await;
+            let lane = volumes.own_lane();
+            let write_warnings = async {
+                while let Some((notice, time)) = urgent.recv().await {
+                    write(&lane, notice, time).await;
+                }
+            };
+            let write_news = async {
+                while let Some((notice, time)) = other.recv().await {
+                    while (BURST..MAX_QUEUED / 2).contains(&other.len())
+                        && volumes.idle_for() < PAUSE
+                        && age(time, Timestamp::now()) < MAX_DELAY
+                    {
+                        sleep(PAUSE).await;
+                    }
+                    write(&lane, notice, time).await;
+                }
+            };
+            tokio::join!(write_warnings, write_news);
         };
-        (Self(sender), writer)
+        (Self { warnings, news }, writer)
     }
 
     pub fn tell(&self, about: ObjectReference, reason: Reason, message: String) {
@@ -98,7 +120,8 @@ impl Events {
             tracing::info!(namespace, name, ?reason, "{message}");
         }
         // When the queue is full the log has it, and what still waits is told again later.
-        self.0.try_send((notice, Timestamp::now())).ok();
+        let queue = if notice.reason.is_warning() { &self.warnings } else { &self.news };
+        queue.try_send((notice, Timestamp::now())).ok();
     }
 }
 

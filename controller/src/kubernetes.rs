@@ -1,9 +1,14 @@
 //! Requests to the API server: bounded in number and in time.
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{
+    fmt::Debug,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::NamespaceResourceScope;
 use kube::{Api, Client, Resource};
+use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::timeout};
 
 /// Each request under way takes a connection of its own.
@@ -39,7 +44,18 @@ impl ApiError {
 pub struct Kubernetes {
     client: Client,
     timeout: Duration,
-    requests: Arc<Semaphore>,
+    lane: Arc<Lane>,
+}
+
+struct Lane {
+    requests: Semaphore,
+    used: Mutex<Instant>,
+}
+
+impl Lane {
+    fn new() -> Arc<Self> {
+        Arc::new(Self { requests: Semaphore::new(MAX_REQUESTS), used: Mutex::new(Instant::now()) })
+    }
 }
 
 impl Kubernetes {
@@ -47,12 +63,17 @@ impl Kubernetes {
         let mut config = kube::Config::infer().await?;
         // A hidden retry could turn a timeout into what looks like a refusal.
         config.default_retry = false;
-        Ok(Self { client: config.try_into()?, timeout, requests: Semaphore::new(MAX_REQUESTS).into() })
+        Ok(Self { client: config.try_into()?, timeout, lane: Lane::new() })
     }
 
     /// A handle whose requests do not queue behind this one's.
     pub fn own_lane(&self) -> Self {
-        Self { requests: Semaphore::new(MAX_REQUESTS).into(), ..self.clone() }
+        Self { lane: Lane::new(), ..self.clone() }
+    }
+
+    /// How long ago the last request of this lane was sent.
+    pub fn idle_for(&self) -> Duration {
+        self.lane.used.lock().elapsed()
     }
 
     pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
@@ -64,7 +85,8 @@ impl Kubernetes {
     }
 
     pub async fn send<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
-        let _slot = self.requests.acquire().await;
+        let _slot = self.lane.requests.acquire().await;
+        *self.lane.used.lock() = Instant::now();
         match timeout(self.timeout, Box::pin(request)).await {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(kube::Error::Api(status))) => Err(ApiError::Answered { code: status.code, message: status.message }),

@@ -1,5 +1,3 @@
-use std::collections::BTreeMap;
-
 use berth_shared::{
     bytes::Bytes,
     ids::{Uid, VolumeId},
@@ -39,7 +37,8 @@ pub struct Claim {
     pub reference: ClaimRef,
     pub resource_version: String,
     pub class: String,
-    pub labels: BTreeMap<String, String>,
+    /// Not a map, whose smallest node is larger than the rest of a claim.
+    pub labels: Vec<(String, String)>,
     /// Whether it is annotated never to share a domain with its group.
     pub strict: bool,
     /// Whether Kubernetes has asked Berth for a volume.
@@ -80,7 +79,7 @@ impl Claim {
             reference,
             resource_version: meta.resource_version.clone().unwrap_or_default(),
             class: class.unwrap_or_default().into(),
-            labels: meta.labels.clone().unwrap_or_default(),
+            labels: meta.labels.clone().unwrap_or_default().into_iter().collect::<Box<[_]>>().into(),
             strict: annotation(meta, names::ANTI_AFFINITY).is_some_and(|mode| mode.eq_ignore_ascii_case("Required"))
                 // The spellings that ArangoDB's operator accepts.
                 || matches!(annotation(meta, arango::ENFORCE_ANTI_AFFINITY), Some("1" | "t" | "T" | "true" | "True" | "TRUE")),
@@ -157,7 +156,7 @@ impl Claim {
             reference,
             resource_version: "1".into(),
             class: "fast".into(),
-            labels: BTreeMap::new(),
+            labels: Vec::new(),
             strict: false,
             handed_over: true,
             selected_node: None,

@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use berth_shared::ids::short_hash;
 
@@ -10,12 +10,13 @@ pub struct Group(String);
 
 impl Group {
     /// The first set of keys that the labels have whole decides.
-    pub fn of(namespace: &str, labels: &BTreeMap<String, String>, group_by: &[String]) -> Option<Self> {
+    pub fn of(namespace: &str, labels: &[(String, String)], group_by: &[String]) -> Option<Self> {
         let mut group_by: Vec<_> = group_by.iter().map(String::as_str).collect();
         group_by.sort_unstable();
+        let value_of = |wanted: &str| labels.iter().find(|(key, _)| key == wanted).map(|(_, value)| value.as_str());
         [&[names::GROUP][..], &group_by, &arango::GROUP_LABELS].into_iter().filter(|keys| !keys.is_empty()).find_map(
             |keys| {
-                let pairs: Option<Vec<_>> = keys.iter().map(|&key| Some([key, labels.get(key)?.as_str()])).collect();
+                let pairs: Option<Vec<_>> = keys.iter().map(|&key| Some([key, value_of(key)?])).collect();
                 Some(Self(short_hash([namespace].into_iter().chain(pairs?.into_iter().flatten()))))
             },
         )
@@ -33,7 +34,7 @@ mod tests {
     use super::*;
 
     fn group(namespace: &str, labels: &[(&str, &str)]) -> Option<Group> {
-        let labels = labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        let labels: Vec<_> = labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
         Group::of(namespace, &labels, &["app".into(), "shard".into()])
     }
 

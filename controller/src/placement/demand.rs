@@ -8,7 +8,7 @@ use kube::ResourceExt;
 
 use crate::{
     api::{AntiAffinityMode, Layout, LocalStorage},
-    model::{Claim, Class, Group, Needs, Pod, Reach, Request, Site},
+    model::{Claim, Class, Group, Needs, Pod, Reach, Request, Site, Stored},
     world::World,
 };
 
@@ -30,6 +30,9 @@ pub struct Order {
 pub struct Want<'a> {
     pub order: Order,
     pub spread: Option<Spread<'a>>,
+    /// Where its volume must stay, and what earlier tries have left of it.
+    pub settled: Option<&'a Site>,
+    pub stored: &'a [Stored],
 }
 
 /// Where the rest of a claim's group is.
@@ -117,7 +120,16 @@ impl<'a> Demand<'a> {
         }
         orders
             .sort_by(|a, b| (b.request.size, &a.claim.reference.name).cmp(&(a.request.size, &b.claim.reference.name)));
-        demand.wants = orders.into_iter().map(|order| Want { spread: spread(world, &order, pod), order }).collect();
+        let want = |order: Order| {
+            let id = order.claim.volume_id();
+            Want {
+                spread: spread(world, &order, pod),
+                settled: world.settled_site(&id),
+                stored: world.stored(&id),
+                order,
+            }
+        };
+        demand.wants = orders.into_iter().map(want).collect();
         Ok(demand)
     }
 

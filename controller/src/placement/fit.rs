@@ -53,8 +53,8 @@ pub fn on_node<'a>(
     demand: &'a Demand,
     history: &'a History,
     name: &'a str,
+    node: &'a Node,
 ) -> Result<Fit<'a>, Unfit<'a>> {
-    let node = world.nodes.get(name).ok_or(Unfit::NoNode)?;
     for Want { order, .. } in &demand.wants {
         if !order.storage.selects(&node.labels) {
             return Err(Unfit::NotOffered(order.storage.metadata.name.as_deref().unwrap_or_default()));
@@ -108,12 +108,11 @@ fn choices<'a>(
     node: &str,
     agent: &'a Agent,
 ) -> Result<Vec<Choice<'a>>, Unfit<'a>> {
-    let (id, size) = (want.order.claim.volume_id(), want.order.request.size);
-    let settled = world.settled_site(&id);
+    let (settled, size) = (want.settled, want.order.request.size);
     let (mut choices, mut unfit) = (Vec::new(), Unfit::NoPool);
     for pool in &agent.pools {
         let is_here = |site: &crate::model::Site| site.node == node && site.pool.as_str() == pool.id;
-        let existing = world.stored(&id).iter().find(|volume| is_here(&volume.site));
+        let existing = want.stored.iter().find(|volume| is_here(&volume.site));
         let offered =
             (pool.offered || pool.cordoned) && Some(&pool.storage) == want.order.storage.metadata.name.as_ref();
         if !settled.map_or(offered, is_here) {

@@ -98,11 +98,12 @@ pub type Verdict = Result<Vec<PoolId>, String>;
 pub fn verdicts(world: &World, claim: &Claim) -> Result<Vec<(String, Verdict)>, String> {
     let (demand, history) = (Demand::gather(world, claim)?, History::default());
     let (placer, pod) = (Placer { world, demand: &demand, history: &history }, PodFit::new(world, &demand, true));
-    let judge = |node| pod.allows(node).and_then(|_| pod.has_room(node)).and_then(|()| placer.fit(node));
+    let judge =
+        |name, node| pod.allows(name, node).and_then(|_| pod.has_room(name, node)).and_then(|()| placer.fit(name));
     Ok(world
         .nodes
-        .keys()
-        .map(|node| (node.clone(), judge(node).map(|fit| fit.pools).map_err(|unfit| unfit.to_string())))
+        .iter()
+        .map(|(name, node)| (name.clone(), judge(name, node).map(|fit| fit.pools).map_err(|unfit| unfit.to_string())))
         .collect())
 }
 
@@ -118,7 +119,7 @@ struct Placer<'a> {
 
 impl<'a> Placer<'a> {
     fn fit(&self, node: &'a str) -> Result<Fit<'a>, Unfit<'a>> {
-        fit::on_node(self.world, self.demand, self.history, node)
+        fit::on_node(self.world, self.demand, self.history, node, self.world.nodes.get(node).ok_or(Unfit::NoNode)?)
     }
 
     fn take(&self, fit: Fit) -> Decision {
@@ -126,18 +127,21 @@ impl<'a> Placer<'a> {
         Decision::Place(self.demand.wants.iter().map(|want| want.order.clone()).zip(sites).collect())
     }
 
-    /// The best node that `admit` lets in, or the verdict on each. `admit` returns a rank among equally crowded nodes.
-    fn best<R: Ord>(&self, admit: impl Fn(&'a str) -> Result<R, Unfit<'a>>) -> Result<Fit<'a>, Verdicts<'a>> {
+    /// The best node that the pod allows, or the verdict on each. With `needs_room`, its resources count too.
+    fn best(&self, pod: &PodFit<'a>, needs_room: bool) -> Result<Fit<'a>, Verdicts<'a>> {
         let (mut best, mut verdicts) = (None, Verdicts::default());
-        for node in self.world.nodes.keys() {
-            match admit(node).and_then(|rank| Ok((rank, self.fit(node)?))) {
-                Ok((rank, fit)) => {
-                    let rank = (fit.crowd, fit.new_volumes, rank, fit.takes, std::cmp::Reverse(fit.room));
-                    if best.as_ref().is_none_or(|(best, _)| rank < *best) {
-                        best = Some((rank, fit));
-                    }
-                }
-                Err(unfit) => verdicts.push(node, unfit),
+        for (name, node) in &self.world.nodes {
+            let has_room = || if needs_room { pod.has_room(name, node) } else { Ok(()) };
+            let better = pod.allows(name, node).and_then(|soft| {
+                let fit = fit::on_node(self.world, self.demand, self.history, name, node)
+                    .map_err(|unfit| has_room().err().unwrap_or(unfit))?;
+                let rank = (fit.crowd, fit.new_volumes, soft, fit.takes, std::cmp::Reverse(fit.room));
+                // Few nodes get this far, which saves most lookups.
+                best.as_ref().is_none_or(|(best, _)| rank < *best).then(|| has_room().map(|()| (rank, fit))).transpose()
+            });
+            match better {
+                Ok(better) => best = better.or(best),
+                Err(unfit) => verdicts.push(name, unfit),
             }
         }
         best.map(|(_, fit)| fit).ok_or(verdicts)
@@ -145,8 +149,7 @@ impl<'a> Placer<'a> {
 
     /// Berth's own choice, among the nodes that the pod can follow to.
     fn choose(&self) -> Result<Fit<'a>, Verdicts<'a>> {
-        let pod = PodFit::new(self.world, self.demand, true);
-        self.best(|node| pod.allows(node).and_then(|rank| pod.has_room(node).map(|()| rank)))
+        self.best(&PodFit::new(self.world, self.demand, true), true)
     }
 
     fn at_pinned(&self, node: &'a str) -> Decision {
@@ -201,13 +204,14 @@ impl<'a> Placer<'a> {
         let fit = self.world.stored(&claim.volume_id()).iter().find_map(|volume| self.fit(&volume.site.node).ok())?;
         let pod = PodFit::new(self.world, self.demand, false);
         let may_choose = self.demand.immediate || self.demand.pod.is_some() && self.demand.unevaluated.is_none();
-        (may_choose && pod.allows(fit.node).is_ok() && pod.has_room(fit.node).is_ok()).then_some(fit)
+        let node = self.world.nodes.get(fit.node)?;
+        (may_choose && pod.allows(fit.node, node).is_ok() && pod.has_room(fit.node, node).is_ok()).then_some(fit)
     }
 
     /// A claim that waits for the scheduler, which never says why it finds no room.
     fn unselected(&self) -> Decision {
         let pod = PodFit::new(self.world, self.demand, false);
-        match self.demand.pod.map(|_| self.best(|node| pod.allows(node))) {
+        match self.demand.pod.map(|_| self.best(&pod, false)) {
             Some(Err(verdicts)) if verdicts.concern_storage() => Decision::Wait(verdicts.to_string()),
             _ => Decision::Idle,
         }

@@ -57,8 +57,7 @@ impl<'a> PodFit<'a> {
     }
 
     /// Checks all but the node's compute resources, and ranks the node by the soft rules, lowest first.
-    pub fn allows(&self, name: &str) -> Result<(usize, Reverse<i64>), Unfit<'a>> {
-        let node = self.world.nodes.get(name).ok_or(Unfit::NoNode)?;
+    pub fn allows(&self, name: &str, node: &'a Node) -> Result<(usize, Reverse<i64>), Unfit<'a>> {
         let check = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
         check(node.ready, Unfit::NotReady)?;
         check(!node.cordoned, Unfit::Cordoned)?;
@@ -91,17 +90,16 @@ impl<'a> PodFit<'a> {
     pub fn has_room_beside_inbound(&self, name: &str) -> Result<(), Unfit<'a>> {
         match self.world.nodes.get(name) {
             Some(node) if self.is_closed(node) => Err(Unfit::Repelled),
-            _ if self.inbound.contains_key(name) => self.has_room(name),
+            Some(node) if self.inbound.contains_key(name) => self.has_room(name, node),
             _ => Ok(()),
         }
     }
 
-    pub fn has_room(&self, name: &str) -> Result<(), Unfit<'a>> {
-        let Some(((pod, _), node)) = self.demand.pod.zip(self.world.nodes.get(name)) else { return Ok(()) };
-        let taken = |resource| {
-            let others = [self.world.requested(name), self.inbound.get(name)].into_iter().flatten();
-            others.fold(0, |sum: u64, others| sum.saturating_add(others.get(resource)))
-        };
+    pub fn has_room(&self, name: &str, node: &Node) -> Result<(), Unfit<'a>> {
+        let Some((pod, _)) = self.demand.pod else { return Ok(()) };
+        let others = [self.world.requested(name), self.inbound.get(name)];
+        let taken =
+            |resource| others.iter().flatten().fold(0, |sum: u64, others| sum.saturating_add(others.get(resource)));
         let short = pod
             .requests
             .iter()

@@ -31,7 +31,7 @@ impl World {
 
     /// What a pool of a node can still promise, after the reservations in flight.
     pub fn room(&self, node: &str, pool: &proto::Pool) -> Bytes {
-        let Some(space) = pool.space().filter(|_| !self.is_taken_elsewhere(node, pool)) else {
+        let Some(space) = pool.space().filter(|_| pool.device.is_none() || !self.is_taken_elsewhere(node, pool)) else {
             return Bytes::ZERO;
         };
         let shares = |site: &Site| {

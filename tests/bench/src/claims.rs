@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use crate::{chart, floor, median, run::Run};
 
 /// After a burst, a provisioner may still be writing Events. They must not count against the next step.
-const SETTLE_PER_CLAIM: Duration = Duration::from_millis(8);
+const SETTLE_PER_CLAIM: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 pub struct Options {
