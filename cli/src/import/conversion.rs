@@ -42,6 +42,7 @@ impl Conversion {
         spec: Value,
     ) -> anyhow::Result<&mut Storage> {
         let paths: BTreeSet<_> = paths.iter().map(|path| path.trim_end_matches('/').to_owned()).collect();
+        ensure!(!name.is_empty(), "a class has no name: give it metadata.name");
         ensure!(!paths.is_empty(), "the class {name} has no path");
         for path in &paths {
             let is_plain =
@@ -66,6 +67,10 @@ impl Conversion {
             self.notes.extend(
                 has_topologies.then(|| format!("{name}: allowedTopologies has no equivalent: set nodeSelector")),
             );
+        } else {
+            self.notes.insert(format!(
+                "{name}: there is no StorageClass of this name, so check the reclaim policy and binding mode"
+            ));
         }
         self.storages.push(Storage {
             name: name.into(),
