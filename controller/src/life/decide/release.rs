@@ -34,8 +34,8 @@ pub fn decide(world: &World, pv: &Pv, stored: Option<&Stored>, now: Now) -> Acti
     {
         return blocked(why);
     }
-    let holds_data = stored.is_some_and(|volume| volume.state == VolumeState::Committed);
-    let cleanup = world.cleanup_of(pv).filter(|_| holds_data);
+    // A volume that looks uncommitted or absent may hold data: the agent's last word can be older than the release.
+    let cleanup = world.cleanup_of(pv).filter(|_| !past_return);
     let delay = cleanup.map_or(Duration::ZERO, CleanupSpec::delay);
     // Kubernetes rounds the time down to a second.
     let released_for = pv.phase_since.map(|since| age(since, now.time).saturating_sub(Duration::from_secs(1)));

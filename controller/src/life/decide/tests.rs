@@ -53,6 +53,16 @@ fn a_released_volume_is_reclaimed() {
 }
 
 #[test]
+fn the_wipe_is_delayed_however_stale_the_inventory() {
+    let cleanup = serde_json::from_value::<CleanupSpec>(serde_json::json!({"delay": "1h"})).unwrap();
+    let pv = Pv { cleanup: Some(cleanup.into()), ..released() };
+    for volumes in [committed(), vec![volume("a", VolumeState::Prepared)], Vec::new()] {
+        assert!(matches!(action(None, Some(pv.clone()), volumes), Action::Delay(..)));
+    }
+    assert_eq!(action(None, Some(pv.clone()), vec![volume("a", VolumeState::Wiping)]), Action::Reclaim(pv, site("a")));
+}
+
+#[test]
 fn a_committed_volume_without_a_pv_is_an_orphan_and_stays() {
     let world = world_with(PoolState::Ready, None, None, committed());
     assert!(

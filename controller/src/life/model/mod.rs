@@ -47,6 +47,8 @@ struct Model {
     /// Calls that will arrive late, or again.
     late_calls: Vec<(String, Call)>,
     is_calm: bool,
+    /// A bit for each deed that never happens in this run. A long outage, say, needs one in which no Node returns.
+    spared: u64,
     started: Instant,
     elapsed: Duration,
     /// Of each pool, and of a claim.
@@ -77,6 +79,7 @@ impl Model {
             leaders: Default::default(),
             late_calls: Vec::new(),
             is_calm: true,
+            spared: Rng::with_seed(!seed).u64(..),
             started: Instant::now(),
             elapsed: Duration::ZERO,
             capacity: 0,

@@ -25,13 +25,18 @@ impl Model {
         let pv = self.random.choice(self.store.now.pvs.keys().cloned());
         let (uid, objects) = (format!("u{}", self.store.fresh()).parse().unwrap(), &mut self.store.now);
         let (choice, host) = (self.random.u8(..40), self.hosts[node].name.clone());
+        let is_spared = |deed: u8| self.spared >> deed & 1 == 1;
         let what = match choice {
+            12..18 if is_spared(0) => return None,
+            18..36 if is_spared(choice) => return None,
+            30..34 if is_spared(1) && !objects.nodes.contains_key(&host) => return None,
             0..12 if objects.claims.values().all(|claim| claim.reference.name != name) => {
                 let mut claim = Claim::example(ClaimRef { namespace: "db".into(), name: name.clone(), uid });
                 (claim.request.as_mut().unwrap().size, claim.keep) = (self.unit, self.random.u8(..8) == 0);
                 objects.claims.insert(claim.reference.uid.clone(), claim);
                 "create a claim"
             }
+            0..12 if is_spared(0) => return None,
             0..18 => objects.claims.remove(claim.as_ref()?).map(|_| "delete a claim")?,
             18..21 => {
                 objects.claims.get_mut(claim.as_ref()?)?.resize.as_mut()?.requested += self.unit;
