@@ -43,6 +43,12 @@ for file in /directory/data /image/data /dedicated/data /raw; do
   [ "$(head -c 1048576 $file | md5sum)" = "$(yes "$0" | head -c 1048576 | md5sum)" ] || exit 42
 done"#;
 
+/// The Events of the object at `url`, which the rest of a long run would bury.
+fn events_of(url: &str) -> String {
+    let about = format!("--field-selector=involvedObject.name={}", url.rsplit('/').next().unwrap());
+    kubectl(&["get", "events", "--all-namespaces", &about])
+}
+
 /// Asks until the answer holds, through outages of the API server.
 fn persist(method: &str, url: &str, body: &Value, holds: impl Fn(&Result<Value, (u16, String)>) -> bool) -> Value {
     let start = Instant::now();
@@ -51,7 +57,7 @@ fn persist(method: &str, url: &str, body: &Value, holds: impl Fn(&Result<Value, 
         if holds(&answer) {
             return answer.unwrap_or_default();
         }
-        assert!(start.elapsed() < STUCK_AFTER, "stuck at {method} {url}: {answer:#?}");
+        assert!(start.elapsed() < STUCK_AFTER, "stuck at {method} {url}: {answer:?}\n{}", events_of(url));
         sleep(Duration::from_millis(300));
     }
 }
@@ -207,7 +213,8 @@ fn no_byte_is_lost_nothing_leaks_and_nothing_is_stuck() {
                 let (fault, node) = (deck.pop().unwrap(), NODES[random.usize(..3)]);
                 let disk = format!("{}/{}", scene.disk(), ["directory", "image", "dedicated-0"][random.usize(..3)]);
                 sleep(Duration::from_millis(random.u64(..3000)));
-                println!("{:>5} s, {} lives: {fault}, {node}", started.elapsed().as_secs(), begun.load(SeqCst));
+                let what = if fault == "disk unmounted" { &disk } else { "" };
+                println!("{:>5} s, {} lives: {fault}, {node} {what}", started.elapsed().as_secs(), begun.load(SeqCst));
                 strike(
                     fault,
                     node,
