@@ -66,6 +66,20 @@ fn write(method: &str, url: &str, body: &Value) {
     persist(method, url, body, |answer| matches!(answer, Ok(_) | Err((404 | 409, _))));
 }
 
+/// A power cut between a container's creation and its start ends a pod too: the kubelet gives it no new sandbox, and
+/// leaves it Pending. It had its volumes by then.
+fn has_ended(pod: &Value) -> bool {
+    let status = &pod["status"];
+    let lacks_sandbox = |state: &Value| state["type"] == "PodReadyToStartContainers" && state["status"] == "False";
+    match status["phase"].as_str() {
+        Some("Pending") => {
+            status["containerStatuses"][0]["containerID"].is_string()
+                && status["conditions"].as_array().is_some_and(|states| states.iter().any(lacks_sandbox))
+        }
+        phase => matches!(phase, Some("Succeeded" | "Failed")),
+    }
+}
+
 /// Runs a script to its end on a life's four volumes.
 fn run_pod(namespace: &str, life: &str, script: &str) {
     let claims = LAYOUTS.map(|layout| format!("{life}-{layout}"));
@@ -86,7 +100,6 @@ fn run_pod(namespace: &str, life: &str, script: &str) {
         (with(pod, json!({"spec": {"restartPolicy": "Never"}})), format!("/api/v1/namespaces/{namespace}/pods"));
     for _ in 0..20 {
         write("POST", &pods, &pod);
-        let has_ended = |pod: &Value| matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
         let url = format!("{pods}/{life}");
         let ended =
             persist("GET", &url, &Value::Null, |pod| pod.as_ref().map_or_else(|(code, _)| *code == 404, has_ended));
