@@ -18,6 +18,7 @@ test: test-unit $(if $(filter agent,$(SUITE)),,images) ## Run every test; narrow
 
 test-unit: ## Run the tests that need neither root nor a cluster
 	cargo test --locked --workspace --lib --bins
+	cargo build --locked --workspace --bins && cargo test --locked --workspace --test release
 
 model: ## Run the model test on many seeds (SEEDS=0..2000), then once without each of Berth's safeguards
 	BERTH_MODEL_SEEDS=$(or $(SEEDS),0..2000) cargo test --locked --workspace --lib life::model -- --nocapture

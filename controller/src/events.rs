@@ -148,3 +148,64 @@ async fn write(kubernetes: &Kubernetes, Notice { about, reason, message }: Notic
         tracing::info!(error = text::chain(&error), "cannot write an Event");
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs, path::Path};
+
+    use super::Reason::{self, *};
+
+    /// A reason must be here by the time that a release is recorded.
+    const REASONS: &[Reason] = &[
+        Provisioning,
+        ProvisioningSucceeded,
+        ProvisioningFailed,
+        ProvisioningCleanupFailed,
+        VolumeDelete,
+        VolumeFailedDelete,
+        VolumeUnsupportedReclaimPolicy,
+        VolumeUnknownReclaimPolicy,
+        VolumeConditionAbnormal,
+        VolumeKept,
+        VolumeOverSize,
+        ReferencedNodeDeleted,
+        VolumeLost,
+        VolumeAbandoned,
+        VolumeFailedAbandon,
+        VolumeOrphaned,
+        VolumeAdopted,
+        VolumeFailedAdopt,
+        VolumeDeleteDelayed,
+        VolumeImported,
+        VolumeFailedImport,
+        Resizing,
+        VolumeResizeFailed,
+        VolumeResizeSuccessful,
+        FileSystemResizeRequired,
+    ];
+
+    #[test]
+    fn every_release_keeps_its_reasons_and_their_types() {
+        let line = |reason: &Reason| format!("{reason:?} {}\n", if reason.is_warning() { "Warning" } else { "Normal" });
+        let now = String::from_iter(REASONS.iter().map(line));
+        let golden = Path::new(&env::var("CARGO_MANIFEST_DIR").unwrap())
+            .ancestors()
+            .map(|folder| folder.join("tests/golden"))
+            .find(|golden| golden.exists())
+            .unwrap();
+        if let Ok(release) = env::var("BERTH_RECORD") {
+            let declared = include_str!("events.rs").lines().skip_while(|line| *line != "pub enum Reason {");
+            let count = declared
+                .take_while(|line| *line != "}")
+                .filter(|line| !line.contains("//") && line.ends_with(','))
+                .count();
+            assert_eq!(REASONS.len(), count, "add the new reasons to REASONS");
+            fs::create_dir_all(golden.join(&release)).unwrap();
+            fs::write(golden.join(release).join("events.txt"), &now).unwrap();
+        }
+        let releases = fs::read_dir(golden).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
+        let old = String::from_iter(releases.map(|release| fs::read_to_string(release.join("events.txt")).unwrap()));
+        let gone = Vec::from_iter(old.lines().filter(|old| now.lines().all(|line| line != *old)));
+        assert!(!old.is_empty() && gone.is_empty(), "gone or changed (see docs/compatibility.md): {gone:?}");
+    }
+}

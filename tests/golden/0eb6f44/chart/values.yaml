@@ -1,0 +1,87 @@
+image:
+  # The images are <registry>/berth-agent:<tag> and <registry>/berth-controller:<tag>.
+  registry: localhost
+  tag: dev
+  pullPolicy: IfNotPresent
+  # Such as [{name: my-registry}].
+  pullSecrets: []
+
+log:
+  # A level, or directives such as "info,berth_agent=debug".
+  level: info
+  # text or json.
+  format: text
+
+capacity:
+  # Tell the scheduler each node's room. A cluster autoscaler cannot know that of a node it has yet to add, so this can
+  # keep it from scaling up.
+  publish: true
+
+cleanup:
+  # Wipe devices by a Job each, instead of in the agent. This gives the controller the right to create Jobs.
+  jobs: false
+
+expansion:
+  # Grow ext4 while it is unmounted, scaling down the workloads that are annotated to allow it. This gives the
+  # controller the right to change every Deployment and StatefulSet.
+  offline: false
+  # How long a workload stays scaled down, at most.
+  timeout: 10m
+
+monitoring:
+  # A PodMonitor, and a PrometheusRule with alerts. Both need the Prometheus operator's CRDs.
+  podMonitor: false
+  alerts: false
+  # The labels by which your Prometheus selects them.
+  labels: {}
+  # A ConfigMap with a Grafana dashboard, and the labels by which Grafana's sidecar finds it.
+  dashboard: false
+  dashboardLabels:
+    grafana_dashboard: "1"
+
+networkPolicy:
+  # Let only the controller reach the agents' gRPC port, and let the agents and their cleanup scripts call nobody.
+  enabled: false
+  # Who may read the metrics, as in a NetworkPolicy's "from". Default: everyone.
+  metricsFrom: []
+
+agent:
+  # Pools, and links to devices, must lie below these folders.
+  hostRoots:
+    - /var/lib/berth/pools
+    - /mnt
+  # Links to devices may also lie below these folders in /dev.
+  deviceRoots:
+    - /dev/disk
+  # The commands that a LocalStorage can name as cleanup.script, such as {quick: [/scripts/quick.sh]}.
+  cleanupScripts: {}
+  # A ConfigMap in Berth's namespace whose files appear, executable, in /scripts.
+  scriptsConfigMap: ""
+  # How many devices each agent wipes at once.
+  maxDeviceWipes: 4
+  # Pools on this folder's filesystem keep a larger reserve, to stay clear of eviction.
+  kubeletDir: /var/lib/kubelet
+  # The mount table of the namespace that the kubelet runs in.
+  hostMountinfo: /proc/1/mountinfo
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  priorityClassName: system-node-critical
+  podAnnotations: {}
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+
+controller:
+  replicas: 2
+  # Roll a new volume back after the API server has refused its PersistentVolume this often. 0 is no limit.
+  saveAttempts: 0
+  # How long a request to the API server may take.
+  apiTimeout: 15s
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  podAnnotations: {}
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}

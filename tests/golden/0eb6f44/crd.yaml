@@ -1,0 +1,552 @@
+# Generated from controller/src/api by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: localstorages.storage.berth.dev
+spec:
+  group: storage.berth.dev
+  names:
+    kind: LocalStorage
+    plural: localstorages
+    singular: localstorage
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.storageClass
+      name: Class
+      type: string
+    - jsonPath: .status.nodes.ready
+      name: Nodes
+      type: integer
+    - jsonPath: .status.capacity
+      name: Capacity
+      type: string
+    - jsonPath: .status.allocated
+      name: Allocated
+      type: string
+    - jsonPath: .status.volumes
+      name: Volumes
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Degraded")].status
+      name: Degraded
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Degraded")].message
+      name: Problem
+      priority: 1
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          LocalStorage offers the nodes' disks, or folders on them, as a StorageClass.
+          Deleting it destroys no data.
+        properties:
+          spec:
+            description: The storage to offer, and how volumes are made from it.
+            properties:
+              antiAffinity:
+                default:
+                  mode: Preferred
+                  topologyKey: kubernetes.io/hostname
+                description: Keeping the volumes of a group of claims apart.
+                properties:
+                  groupBy:
+                    description: |-
+                      Label keys. The claims of one namespace with equal values for all of them are a group. The label
+                      storage.berth.dev/group, and ArangoDB's labels, make groups without this.
+                    items:
+                      maxLength: 317
+                      pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                      type: string
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-type: set
+                  mode:
+                    default: Preferred
+                    description: |-
+                      Preferred lets members of a group share a domain only when no free one fits. Required makes a claim wait
+                      instead. Disabled ignores groups, but for claims that are annotated as strict.
+                    enum:
+                    - Preferred
+                    - Required
+                    - Disabled
+                    type: string
+                  topologyKey:
+                    default: kubernetes.io/hostname
+                    description: The node label whose values are the domains that a group spreads over.
+                    maxLength: 317
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    type: string
+                type: object
+              capacity:
+                default: {}
+                description: >-
+                  How much of each filesystem may be promised. Where pools share one, the
+                  strictest setting counts.
+                properties:
+                  overcommitPercent:
+                    description: |-
+                      How much of the rest may be promised. Above 100, volumes can run out of space before they reach their size.
+                      Default: 100.
+                    format: int32
+                    maximum: 10000.0
+                    minimum: 100.0
+                    nullable: true
+                    type: integer
+                  reservePercent:
+                    description: |-
+                      The part of a filesystem that is never promised. Default: 5, and 20 on the kubelet's filesystem, to stay clear of
+                      eviction.
+                    format: int32
+                    maximum: 99.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
+              cleanup:
+                default:
+                  delay: 0s
+                  method: Auto
+                  stallTimeout: 1h
+                description: How a released volume is wiped.
+                properties:
+                  delay:
+                    default: 0s
+                    description: >-
+                      How long a released volume can still be taken back, such as 24h. It holds its
+                      space meanwhile.
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}[hms]){1,3}$
+                    type: string
+                  method:
+                    default: Auto
+                    description: |-
+                      Auto removes a directory's files, and leaves a device reading as zeroes. Script runs a script first. For the
+                      layout Device only: Shred overwrites with random bytes and then zeroes; Discard and Signatures are quick, and
+                      can leave data for the next tenant to read. A change applies to existing volumes too.
+                    enum:
+                    - Auto
+                    - Script
+                    - Shred
+                    - Discard
+                    - Signatures
+                    type: string
+                  passes:
+                    description: "For Shred: the passes of random bytes. Default: 3."
+                    format: int32
+                    maximum: 100.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  script:
+                    description: "For Script: a name that the Helm value agent.cleanupScripts gives a command."
+                    maxLength: 63
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  stallTimeout:
+                    default: 1h
+                    description: >-
+                      A wipe that shows no progress for so long has failed. In whole hours, minutes
+                      and seconds, such as 1h30m.
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}[hms]){1,3}$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: method Script and script go together
+                  rule: has(self.script) == (self.method == 'Script')
+                - message: passes is for the method Shred
+                  rule: "!has(self.passes) || self.method == 'Shred'"
+                - message: stallTimeout must be at least 1s
+                  rule: duration(self.stallTimeout) >= duration('1s')
+              devices:
+                description: |-
+                  For the layout Device, instead of localPath: stable links or globs of them, such as /dev/disk/by-id/nvme-*, below
+                  the Helm values agent.deviceRoots or agent.hostRoots. A device that has been used is left alone until it is
+                  enrolled.
+                items:
+                  maxLength: 1024
+                  type: string
+                maxItems: 64
+                minItems: 1
+                type: array
+                x-kubernetes-list-type: set
+                x-kubernetes-validations:
+                - message: each path must be absolute, and not / itself
+                  rule: self.all(p, p.matches('^/+[^/]'))
+                - message: a path must not contain . or ..
+                  rule: self.all(p, !p.matches('/[.][.]?(/|$)'))
+                - message: a path must not contain a control character or end in a space
+                  rule: self.all(p, !p.matches('[[:cntrl:]]|[[:space:]]$'))
+              localPath:
+                description: |-
+                  The pools: absolute paths below the Helm value agent.hostRoots. A glob such as /mnt/disks/* matches mount points
+                  only. A pool that is removed takes no new volumes, and its old ones are still served and cleaned.
+                items:
+                  maxLength: 1024
+                  type: string
+                maxItems: 64
+                minItems: 1
+                type: array
+                x-kubernetes-list-type: set
+                x-kubernetes-validations:
+                - message: each path must be absolute, and not / itself
+                  rule: self.all(p, p.matches('^/+[^/]'))
+                - message: a path must not contain . or ..
+                  rule: self.all(p, !p.matches('/[.][.]?(/|$)'))
+                - message: a path must not contain a control character or end in a space
+                  rule: self.all(p, !p.matches('[[:cntrl:]]|[[:space:]]$'))
+              lostNodes:
+                default:
+                  action: Report
+                  delay: 10m
+                  maxNodes: 1
+                  window: 24h
+                description: What becomes of the volumes of a node or disk that is gone.
+                properties:
+                  action:
+                    default: Report
+                    description: |-
+                      Report raises Events and a metric. Delete also deletes the claim, its pods and its PersistentVolume, so that a
+                      StatefulSet makes the replica anew elsewhere. Neither wipes anything.
+                    enum:
+                    - Report
+                    - Delete
+                    type: string
+                  delay:
+                    default: 10m
+                    description: How long a volume must have been lost before Delete acts, such as 1h30m.
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}[hms]){1,3}$
+                    type: string
+                  maxNodes:
+                    default: 1
+                    description: |-
+                      Delete stops while more nodes than this have lost volumes, or were acted on within the window. The nodes of
+                      every LocalStorage count.
+                    format: int32
+                    maximum: 1000.0
+                    minimum: 1.0
+                    type: integer
+                  window:
+                    default: 24h
+                    description: How long a node that was acted on counts towards maxNodes.
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}[hms]){1,3}$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: delay must be at least 1s
+                  rule: duration(self.delay) >= duration('1s')
+              nodeSelector:
+                additionalProperties:
+                  type: string
+                description: "The labels of the nodes that offer this storage. Default: all nodes."
+                maxProperties: 64
+                type: object
+              requireMount:
+                description: "Never use the node's root filesystem. Default: true outside /var/lib/berth/pools."
+                nullable: true
+                type: boolean
+              storageClass:
+                default:
+                  allowVolumeExpansion: true
+                  isDefault: false
+                  reclaimPolicy: Delete
+                  volumeBindingMode: WaitForFirstConsumer
+                description: The StorageClass that Berth creates, with the provisioner local.berth.dev.
+                properties:
+                  allowVolumeExpansion:
+                    default: true
+                    description: Whether a claim's size can be raised.
+                    type: boolean
+                  isDefault:
+                    default: false
+                    description: Whether claims that name no class get this one.
+                    type: boolean
+                  mountOptions:
+                    description: Options for mounting new volumes, such as noatime.
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 32
+                    type: array
+                  name:
+                    description: "The class's name. Immutable. Default: the name of this object."
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  reclaimPolicy:
+                    default: Delete
+                    description: Delete wipes a volume once its claim is deleted. Retain keeps it. Immutable.
+                    enum:
+                    - Delete
+                    - Retain
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "reclaimPolicy is immutable: change it on each PersistentVolume"
+                      rule: self == oldSelf
+                  volumeBindingMode:
+                    default: WaitForFirstConsumer
+                    description: |-
+                      WaitForFirstConsumer makes a volume when a pod needs it, on a node that suits the pod. Immediate makes it at
+                      once, on a node that Berth picks. Immutable.
+                    enum:
+                    - WaitForFirstConsumer
+                    - Immediate
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "volumeBindingMode is immutable: make another LocalStorage"
+                      rule: self == oldSelf
+                type: object
+              tolerations:
+                description: >-
+                  The taints of the nodes that Berth may pick for a claim that has no pod. A
+                  pod's own tolerations count otherwise.
+                items:
+                  description: A toleration, written as in a pod.
+                  properties:
+                    effect:
+                      description: "NoSchedule, PreferNoSchedule or NoExecute. Default: every effect."
+                      nullable: true
+                      pattern: ^(NoSchedule|PreferNoSchedule|NoExecute)?$
+                      type: string
+                    key:
+                      description: "The taint's key. Default: every key."
+                      maxLength: 317
+                      nullable: true
+                      type: string
+                    operator:
+                      description: Equal, the default, or Exists.
+                      maxLength: 6
+                      nullable: true
+                      pattern: ^(Equal|Exists)?$
+                      type: string
+                    tolerationSeconds:
+                      description: Accepted so that a pod's tolerations can be copied. A volume is never evicted.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    value:
+                      description: The taint's value, for Equal.
+                      maxLength: 63
+                      nullable: true
+                      type: string
+                  type: object
+                  x-kubernetes-validations:
+                  - message: "a toleration with no key needs operator: Exists"
+                    rule: >-
+                      has(self.key) && self.key != '' || has(self.operator) && self.operator ==
+                      'Exists'
+                  - message: "a toleration with operator: Exists takes no value"
+                    rule: "!has(self.operator) || self.operator != 'Exists' || !has(self.value) || self.value == ''"
+                maxItems: 64
+                type: array
+              volumes:
+                default:
+                  layout: Directory
+                description: What each volume is.
+                properties:
+                  fsType:
+                    description: "For Device and Image: the filesystem of a Filesystem claim. xfs needs at least 300Mi. Default: ext4."
+                    nullable: true
+                    pattern: ^(ext4|xfs)$
+                    type: string
+                  gid:
+                    description: "The group that owns a new volume's directory. Default: 0."
+                    format: int64
+                    maximum: 2147483647.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  layout:
+                    default: Directory
+                    description: |-
+                      Directory makes each volume a directory in a pool. Image makes it a preallocated file on a loop device.
+                      Dedicated gives it a whole mounted disk, and Device a whole block device. Immutable.
+                    enum:
+                    - Directory
+                    - Image
+                    - Dedicated
+                    - Device
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "layout is immutable: make another LocalStorage"
+                      rule: self == oldSelf
+                  permissions:
+                    description: "The mode of a new volume's directory, in octal and in quotes. Default: \"0777\"."
+                    nullable: true
+                    pattern: ^0?[0-7]{3,4}$
+                    type: string
+                  quota:
+                    description: |-
+                      For Directory. Auto, the default, enforces sizes where the pool's filesystem has project quotas or quota groups.
+                      Required offers no pool that has none. Disabled uses none. It applies to new volumes.
+                    enum:
+                    - Auto
+                    - Required
+                    - Disabled
+                    - null
+                    nullable: true
+                    type: string
+                  uid:
+                    description: "The user that owns a new volume's directory. Default: 0."
+                    format: int64
+                    maximum: 2147483647.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: fsType is for Device and Image
+                  rule: self.layout in ['Device', 'Image'] || !has(self.fsType)
+                - message: quota is for the layout Directory
+                  rule: self.layout == 'Directory' || !has(self.quota)
+                - message: "permissions, uid and gid are for directories: on a device, use the pod's fsGroup"
+                  rule: "!(self.layout in ['Device', 'Image']) || !has(self.permissions) && !has(self.uid) && !has(self.gid)"
+            type: object
+            x-kubernetes-validations:
+            - message: "give localPath, or else devices and volumes.layout: Device"
+              rule: >-
+                has(self.devices) == (self.volumes.layout == 'Device') && has(self.devices) !=
+                has(self.localPath)
+            - message: requireMount and reservePercent are for the layouts Directory and Image
+              rule: >-
+                self.volumes.layout in ['Directory', 'Image'] || !has(self.requireMount) &&
+                !has(self.capacity.reservePercent)
+            - message: overcommitPercent is for the layout Directory
+              rule: self.volumes.layout == 'Directory' || !has(self.capacity.overcommitPercent)
+            - message: Shred, Discard and Signatures are for the layout Device
+              rule: self.volumes.layout == 'Device' || self.cleanup.method in ['Auto', 'Script']
+          status:
+            description: The state of this storage across the cluster.
+            nullable: true
+            properties:
+              allocated:
+                description: The sum of the volumes' sizes. Rounded down.
+                type: string
+              capacity:
+                description: >-
+                  The size of the filesystems that take volumes, less their reserves. Rounded
+                  down.
+                type: string
+              conditions:
+                description: "Ready: claims can be served. Degraded: the class, a node or a pool has a problem."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              lostVolumes:
+                description: The number of PersistentVolumes whose node or disk is gone.
+                format: int64
+                type: integer
+              nodes:
+                description: How many nodes offer this storage.
+                properties:
+                  ready:
+                    description: Those of them that have a pool that takes volumes.
+                    format: int64
+                    type: integer
+                  selected:
+                    description: Nodes that match nodeSelector.
+                    format: int64
+                    type: integer
+                required:
+                - ready
+                - selected
+                type: object
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                type: integer
+              orphans:
+                description: >-
+                  The number of volumes that hold data and have no PersistentVolume. Berth never
+                  deletes them.
+                format: int64
+                type: integer
+              problems:
+                description: The first ten problems, each with its remedy.
+                items:
+                  type: string
+                type: array
+              sizesEnforced:
+                description: >-
+                  Whether a writer is stopped at its volume's size, in every pool that takes
+                  volumes.
+                type: boolean
+              storageClass:
+                description: The name of the StorageClass.
+                type: string
+              volumes:
+                description: The number of volumes.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: LocalStorage
+        type: object
+        x-kubernetes-validations:
+        - message: "spec.storageClass.name is immutable: make another LocalStorage"
+          rule: "(has(self.spec.storageClass.name) ? self.spec.storageClass.name : self.metadata.name) == (has(oldSelf.spec.storageClass.name) ? oldSelf.spec.storageClass.name : oldSelf.metadata.name)"
+    served: true
+    storage: true
+    subresources:
+      status: {}
