@@ -13,6 +13,7 @@ mod node;
 mod pools;
 mod quotas;
 mod rack;
+mod release;
 mod space;
 #[path = "../support.rs"]
 mod support;
