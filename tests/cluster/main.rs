@@ -22,6 +22,7 @@ mod monitoring;
 mod objects;
 mod offline;
 mod plugin;
+mod release;
 mod saving;
 mod scene;
 mod spreading;
