@@ -20,6 +20,10 @@ test-unit: ## Run the tests that need neither root nor a cluster
 	cargo test --locked --workspace --lib --bins
 	cargo build --locked --workspace --bins && cargo test --locked --workspace --test release
 
+.PHONY: test-upgrade
+test-upgrade: ## Upgrade a test cluster from FROM=<commit> to this tree, and back, under running pods (needs root)
+	$(HARNESS)/upgrade '$(FROM)'
+
 model: ## Run the model test on many seeds (SEEDS=0..2000), then once without each of Berth's safeguards
 	BERTH_MODEL_SEEDS=$(or $(SEEDS),0..2000) cargo test --locked --workspace --lib life::model -- --nocapture
 	$(HARNESS)/remove-safeguards

@@ -29,3 +29,4 @@ mod spreading;
 mod storage;
 #[path = "../support.rs"]
 mod support;
+mod upgrade;
