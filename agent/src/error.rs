@@ -9,6 +9,8 @@ use berth_shared::{
 };
 use tonic::{Code, Status};
 
+use crate::watchdog::Hung;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -31,6 +33,10 @@ pub enum Error {
     DiskTooSmall(Bytes),
     #[error("it cannot be imported: {0}")]
     NotImportable(String),
+    #[error(transparent)]
+    Hung(#[from] Hung),
+    #[error("{0}: try again later")]
+    Busy(&'static str),
     #[error("the pool has no such volume")]
     NoVolume,
     #[error("the volume exists already, with a size of {0}")]
@@ -68,6 +74,7 @@ impl From<Error> for Status {
             | Error::NotImportable(_)
             | Error::Wiping => Code::FailedPrecondition,
             Error::NoSpace { .. } | Error::DiskTooSmall(_) => Code::ResourceExhausted,
+            Error::Hung(_) | Error::Busy(_) => Code::Unavailable,
             Error::NoVolume => Code::NotFound,
             Error::Smaller(_) => Code::AlreadyExists,
             Error::OtherOwner(_) => Code::Aborted,

@@ -62,7 +62,7 @@ fn a_record_is_refused_or_never_passes_for_uncommitted() {
     fuzz(&[seed], &words, |input| {
         folder.remove_file("record.json").unwrap();
         std::fs::write(temp.path().join("record.json"), input).unwrap();
-        Record::salvage_size(&folder);
+        crate::pool::space::recorded_size(&folder);
         let record = match Record::read(&folder, &id) {
             Ok(record) => record.unwrap(),
             Err(error) => {

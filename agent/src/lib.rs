@@ -1,7 +1,7 @@
 //! Berth's node agent: it keeps the node's pools, devices and volumes, and serves them over gRPC.
 //!
-//! Imports run one way: `server`, `upkeep`, `wipe`, `volume`, `inventory`, `pool`, `device`, `place`, `host`,
-//! `fs`, `sys`.
+//! Imports run one way: `server`, `upkeep`, `wipe`, `volume`, `inventory`, `pool`, `device`, `place`, `watchdog`,
+//! `host`, `fs`, `sys`, `heartbeat`.
 
 mod daemon;
 mod device;
@@ -9,6 +9,7 @@ mod error;
 mod fs;
 #[cfg(test)]
 mod fuzz;
+mod heartbeat;
 mod host;
 mod inventory;
 mod metrics;
@@ -19,6 +20,7 @@ mod server;
 mod sys;
 mod upkeep;
 mod volume;
+mod watchdog;
 mod wipe;
 
 pub use daemon::{Embedded, embedded, run};

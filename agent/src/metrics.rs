@@ -58,6 +58,9 @@ fn pool_gauges(pools: &[Pool]) -> Vec<Gauge> {
                 && !matches!(pool.state(), PoolState::Ready | PoolState::LeftAlone | PoolState::Refused);
             Some(is_faulty.into())
         }),
+        gauge("pool_hung", "Whether the pool's disk has stopped answering", |pool| {
+            Some((pool.state() == PoolState::Hung).into())
+        }),
         gauge("pool_used_bytes", "What is written to the pool's filesystem", |pool| {
             Some(pool.filesystem.as_ref()?.used_bytes)
         }),

@@ -2,6 +2,7 @@
 
 pub mod bytes;
 pub mod crash;
+pub mod identifiers;
 pub mod ids;
 pub mod metrics;
 pub mod process;

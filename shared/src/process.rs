@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::prelude::*;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -31,7 +31,9 @@ impl LogOptions {
             LogFormat::Text => lines.boxed(),
             LogFormat::Json => lines.json().flatten_event(true).boxed(),
         };
-        tracing_subscriber::registry().with(lines).with(self.log).init();
+        // This module logs the whole body of an answer that it cannot decode, which can hold anyone's secrets.
+        let no_bodies = filter_fn(|metadata| metadata.target() != "kube_client::client");
+        tracing_subscriber::registry().with(lines).with(self.log).with(no_bodies).init();
     }
 }
 

@@ -18,6 +18,27 @@ pub const AGENT_PORT: u16 = 8929;
 /// The largest message that a reader of an agent takes.
 pub const MAX_INVENTORY_BYTES: usize = 64 << 20;
 
+/// How many paths or globs a node takes for its pools, and how many for its devices.
+pub const MAX_DECLARED_PATHS: usize = 1024;
+
+/// The capability of an agent that follows `ConfigureRequest::idle_volumes`.
+pub const IDLE_VOLUMES: &str = "idle-volumes";
+/// The capability of an agent that records devices' identifiers, and follows `ExpectedDevice::same_disk`.
+pub const DEVICE_IDENTIFIERS: &str = "device-identifiers";
+
+impl Cleanup {
+    /// Higher for a method that guarantees more on a device. A script guarantees nothing that Berth can check.
+    pub fn strength_on_device(&self) -> (u8, u32) {
+        match self.method() {
+            CleanupMethod::Signatures => (0, 0),
+            CleanupMethod::Discard => (1, 0),
+            CleanupMethod::Script => (2, 0),
+            CleanupMethod::Auto => (3, 0),
+            CleanupMethod::Shred => (4, if self.passes == 0 { 3 } else { self.passes }),
+        }
+    }
+}
+
 /// What volumes draw on.
 #[derive(Clone, Copy, Debug)]
 pub struct Space<'a> {

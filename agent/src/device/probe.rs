@@ -6,15 +6,15 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
     io::{self, Read, Seek, SeekFrom},
     path::Path,
-    process::{Command, Stdio},
+    process::Command,
+    time::Duration,
 };
 
-use berth_shared::ids::PoolId;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::{Dev, Device, identity, records::Records, topology::Topology};
-use crate::{host::mounts::MountTable, sys::block::Access};
+use super::{Dev, Device, identity, ids, program::output_of, records::Records, topology::Topology};
+use crate::{heartbeat, host::mounts::MountTable, sys::block::Access};
 
 /// Two of the agent's own checks must not take each other for a user.
 static CLAIMING: Mutex<()> = Mutex::new(());
@@ -25,23 +25,6 @@ pub struct Signature {
     pub kind: String,
     uuid: Option<String>,
     offset: String,
-}
-
-/// The standard output of a program that succeeded and had no complaint.
-pub fn output_of(command: &mut Command) -> io::Result<String> {
-    let program = command.get_program().display().to_string();
-    let output = command
-        .stdin(Stdio::null())
-        .output()
-        .map_err(|error| io::Error::other(format!("cannot run {program}: {error}")))?;
-    if !output.status.success() || !output.stderr.is_empty() {
-        return Err(io::Error::other(format!(
-            "{program}: {} ({})",
-            String::from_utf8_lossy(&output.stderr).trim(),
-            output.status
-        )));
-    }
-    String::from_utf8(output.stdout).map_err(io::Error::other)
 }
 
 pub fn signatures(node: &Path) -> io::Result<Vec<Signature>> {
@@ -76,6 +59,7 @@ impl Content {
             (&file).take(SAMPLE).read_to_end(&mut sample)?;
             has_data |= sample.iter().any(|byte| *byte != 0);
             sample.hash(&mut hasher);
+            heartbeat::beat();
         }
         let signatures = signatures(node)?;
         signatures.hash(&mut hasher);
@@ -103,7 +87,8 @@ pub fn user_of(dev: &Dev, device: &Device, topology: &Topology, mounts: &MountTa
     if let Some(user) = topology.user_of(device.number, mounts) {
         return Ok(Some(user));
     }
-    let _alone = CLAIMING.lock();
+    // The check that has the lock may be stuck on a disk that hangs.
+    let _alone = CLAIMING.try_lock_for(Duration::from_millis(200));
     match dev.open(device, Access::Claim) {
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
             Ok(Some("something that holds it exclusively".into()))
@@ -119,7 +104,7 @@ pub fn check_blank(dev: &Dev, device: &Device, records: &Records, mounts: &Mount
     let objection = match user {
         Some(user) => Some(format!("it is in use by {user}")),
         None => Content::read(&dev.node(&device.name))?
-            .objection(topology.partitions(device.number).next().is_some(), records.has_residue(&device.id())?),
+            .objection(topology.partitions(device.number).next().is_some(), records.residue(&device.id)?.is_some()),
     };
     objection.map_or(Ok(()), |objection| Err(io::Error::other(objection)))
 }
@@ -131,14 +116,17 @@ pub fn occupied_relative(
     topology: &Topology,
     records: &Records,
 ) -> io::Result<Option<String>> {
-    let (beneath, recorded) = (topology.beneath(device.number), records.list()?);
-    let mut relatives = topology
+    let (beneath, occupied) = (topology.beneath(device.number), records.list()?);
+    let relatives = topology
         .0
         .iter()
         .filter(|(other, _)| beneath.contains(other) || topology.beneath(**other).contains(&device.number));
-    let occupied = relatives.find(|(number, entry)| {
-        let identity = identity::read(dev, &entry.name, **number).ok().flatten();
-        identity.is_some_and(|identity| recorded.get(&PoolId::for_device(&identity)) == Some(&true))
-    });
-    Ok(occupied.map(|(_, entry)| format!("the volume on {}", entry.name)))
+    for (number, entry) in relatives {
+        let shown = identity::read(dev, &entry.name, *number)?;
+        let id = ids::assign(&shown, std::iter::empty(), &records.identifiers(occupied.keys()));
+        if id.is_some_and(|id| occupied.get(&id) == Some(&true)) {
+            return Ok(Some(format!("the volume on {}", entry.name)));
+        }
+    }
+    Ok(None)
 }

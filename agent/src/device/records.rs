@@ -4,18 +4,35 @@
 
 use std::{collections::BTreeMap, io};
 
-use berth_shared::ids::{PoolId, VolumeId};
+use berth_shared::{
+    identifiers::Identifiers,
+    ids::{PoolId, VolumeId},
+};
 use serde::{Deserialize, Serialize};
 
+use super::{Device, ids::Recorded};
 use crate::fs::{Dir, versioned};
 
 const ENROLLED: &str = "enrolled.json";
-/// An empty file, present if the last wipe was one that may leave data.
+const IDENTIFIERS: &str = "identifiers.json";
+const LAPSED: &str = "lapsed.json";
+const MAX_LAPSED: usize = 4096;
+/// Present if the last wipe was one that may leave data. It holds the fingerprint of what was left, or is empty.
 const RESIDUE: &str = "residue";
 
 #[derive(Serialize, Deserialize)]
 struct Enrolled {
     token: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct IdentifiersFile {
+    identifiers: Identifiers,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Lapsed {
+    tokens: Vec<String>,
 }
 
 pub struct Records(pub Dir);
@@ -39,14 +56,41 @@ impl Records {
         self.0.sync().map(|()| folder)
     }
 
-    /// Makes a device's folder with its first content, in one step.
-    pub fn create_folder(&self, id: &PoolId, fill: impl FnOnce(&Dir) -> io::Result<()>) -> io::Result<()> {
+    /// The folder of a device, with its identifiers recorded. No volume's record is written before them.
+    pub fn ensure_folder_of(&self, device: &Device) -> io::Result<Dir> {
+        let folder = self.ensure_folder(&device.id)?;
+        record_identifiers(&folder, &device.identifiers).map(|()| folder)
+    }
+
+    /// What is recorded of each of these devices.
+    pub fn identifiers<'a>(&self, ids: impl Iterator<Item = &'a PoolId>) -> BTreeMap<PoolId, Recorded> {
+        let read = |id| match self.folder(id)? {
+            Some(folder) => versioned::read::<IdentifiersFile>(&folder, IDENTIFIERS),
+            None => Ok(None),
+        };
+        let recorded = |id| match read(id) {
+            Ok(Some(file)) => Recorded::Identifiers(file.identifiers),
+            Ok(None) => Recorded::OnlyId,
+            Err(error) => Recorded::Unreadable(error.to_string()),
+        };
+        ids.map(|id| (id.clone(), recorded(id))).collect()
+    }
+
+    /// Makes a device's folder with its identifiers, if any are known, and its first content, in one step.
+    pub fn create_folder(
+        &self,
+        id: &PoolId,
+        identifiers: &Identifiers,
+        fill: impl FnOnce(&Dir) -> io::Result<()>,
+    ) -> io::Result<()> {
         let draft = format!(".{id}");
         let folder = self.0.ensure_child(draft.as_str(), 0o700)?;
         // A crash may have left another volume's folder in the draft.
         for volume in volumes_in(&folder)? {
             crate::fs::remove::remove(&folder, &std::ffi::CString::new(volume.as_str())?, &Default::default())?;
         }
+        folder.remove_file(IDENTIFIERS)?;
+        record_identifiers(&folder, identifiers)?;
         fill(&folder).and_then(|()| folder.sync())?;
         self.0.rename(&draft, id.as_str())
     }
@@ -63,13 +107,34 @@ impl Records {
         Ok(devices)
     }
 
-    pub fn has_residue(&self, id: &PoolId) -> io::Result<bool> {
-        self.folder(id)?.map_or(Ok(false), |folder| folder.has(RESIDUE))
+    /// Present if the device's last wipe may have left data: the fingerprint of that, or an empty text.
+    pub fn residue(&self, id: &PoolId) -> io::Result<Option<String>> {
+        let Some(folder) = self.folder(id)? else { return Ok(None) };
+        Ok(folder.read(RESIDUE)?.map(|fingerprint| String::from_utf8_lossy(&fingerprint).into_owned()))
     }
 
-    pub fn set_residue(&self, id: &PoolId, present: bool) -> io::Result<()> {
+    pub fn set_residue(&self, id: &PoolId, fingerprint: Option<&str>) -> io::Result<()> {
         let folder = self.ensure_folder(id)?;
-        if present { folder.write(RESIDUE, b"") } else { folder.remove_file(RESIDUE) }
+        match fingerprint {
+            Some(fingerprint) => folder.write(RESIDUE, fingerprint.as_bytes()),
+            None => folder.remove_file(RESIDUE),
+        }
+    }
+
+    /// The enrolment tokens that matched no device when they were given. No device has one of them again.
+    pub fn lapsed_tokens(&self) -> io::Result<Vec<String>> {
+        Ok(versioned::read::<Lapsed>(&self.0, LAPSED)?.unwrap_or_default().tokens)
+    }
+
+    pub fn lapse<'a>(&self, tokens: impl Iterator<Item = &'a String>) -> io::Result<()> {
+        let mut lapsed = self.lapsed_tokens()?;
+        let new: Vec<_> = tokens.take(MAX_LAPSED).filter(|token| !lapsed.contains(token)).cloned().collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        lapsed.extend(new);
+        lapsed.drain(..lapsed.len().saturating_sub(MAX_LAPSED));
+        versioned::write(&self.0, LAPSED, &Lapsed { tokens: lapsed })
     }
 
     /// What the device's next token builds on: its last, or else a random one that is lost with these records.
@@ -83,9 +148,22 @@ impl Records {
         versioned::write(&self.0, ENROLLED, &Enrolled { token: token.clone() }).map(|()| token)
     }
 
-    pub fn note_enrolment(&self, id: &PoolId, token: &str) -> io::Result<()> {
-        versioned::write(&self.ensure_folder(id)?, ENROLLED, &Enrolled { token: token.into() })
+    pub fn note_enrolment(&self, device: &Device, token: &str) -> io::Result<()> {
+        versioned::write(&self.ensure_folder_of(device)?, ENROLLED, &Enrolled { token: token.into() })
     }
+}
+
+/// Adds the kinds of identifier that the folder lacks. One that is recorded is never replaced.
+pub fn record_identifiers(folder: &Dir, shown: &Identifiers) -> io::Result<()> {
+    let recorded = versioned::read::<IdentifiersFile>(folder, IDENTIFIERS)?.map(|file| file.identifiers);
+    let recorded = recorded.unwrap_or_default();
+    // An NVMe drive that shows another WWID than the recorded one also shows that WWID's EUI, which is not its own.
+    let is_renamed = recorded.contains_key("wwid") && recorded.get("wwid") != shown.get("wwid");
+    if is_renamed || shown.keys().all(|kind| recorded.contains_key(kind)) {
+        return Ok(());
+    }
+    let identifiers = shown.clone().into_iter().chain(recorded).collect();
+    versioned::write(folder, IDENTIFIERS, &IdentifiersFile { identifiers })
 }
 
 pub fn volumes_in(folder: &Dir) -> io::Result<Vec<VolumeId>> {

@@ -3,40 +3,30 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     fs, io,
-    path::{Path, PathBuf},
+    path::Path,
+    sync::Arc,
 };
 
-use berth_shared::{bytes::Bytes, ids::PoolId, proto::PoolState};
+use berth_shared::{
+    bytes::Bytes,
+    identifiers::{self, Identifiers},
+    ids::PoolId,
+    proto::PoolState,
+};
 
-use super::{Dev, Device, IMAGE_LABEL, identity};
+use super::{
+    Dev, Device, identity,
+    ids::{self, Recorded},
+    image_loop_index,
+    sysfs::{self, attribute, has_attribute},
+};
 use crate::{
+    heartbeat,
     host::mounts::{DeviceNumber, MountTable},
-    place::{Problem, patience::Patience},
+    place::Problem,
     sys::block::{Access, Block},
+    watchdog::Watchdog,
 };
-
-fn sysfs(name: &str) -> PathBuf {
-    Path::new("/sys/class/block").join(name)
-}
-
-pub fn attribute(name: &str, file: &str) -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&fs::read(sysfs(name).join(file))?).trim().to_owned())
-}
-
-pub fn has_attribute(name: &str, file: &str) -> bool {
-    sysfs(name).join(file).exists()
-}
-
-pub fn parent_name(partition: &str) -> io::Result<String> {
-    let parent = fs::canonicalize(sysfs(partition).join(".."))?;
-    Ok(parent.file_name().unwrap_or_default().to_string_lossy().into_owned())
-}
-
-/// The sectors that were read, written and discarded.
-pub fn traffic(name: &str) -> io::Result<[u64; 3]> {
-    let stat = attribute(name, "stat")?;
-    Ok([2, 6, 13].map(|field| stat.split_whitespace().nth(field).and_then(|count| count.parse().ok()).unwrap_or(0)))
-}
 
 fn number_in(directory: &Path) -> io::Result<DeviceNumber> {
     DeviceNumber::parse(fs::read_to_string(directory.join("dev"))?.trim())
@@ -56,9 +46,12 @@ pub struct Entry {
     pub backing: Option<(DeviceNumber, String)>,
     /// It changes when the name comes to stand for another medium or extent.
     pub generation: String,
-    /// Set by [`Topology::identify`].
-    pub identity: Option<String>,
-    /// Whether reading the identity failed, so that this could be any device.
+    /// Whether it is the loop device of an Image volume.
+    is_image: bool,
+    /// Set by [`Topology::identify`], as are the next two.
+    identifiers: Identifiers,
+    id: Option<PoolId>,
+    /// Whether reading the identifiers failed, so that this could be any device.
     is_unreadable: bool,
 }
 
@@ -68,12 +61,18 @@ impl Entry {
         if sectors == 0 || attribute(&name, "hidden").is_ok_and(|hidden| hidden == "1") {
             return Ok(None);
         }
-        let (directory, mut parts, mut backing) = (sysfs(&name), Vec::new(), None);
-        let (number, partition) =
-            (number_in(&directory)?, attribute(&name, "partition").ok().and_then(|n| n.parse().ok()));
-        if partition.is_some() {
+        let (directory, mut parts, mut backing) = (sysfs::folder(&name), Vec::new(), None);
+        let number = number_in(&directory)?;
+        // This asks nothing of the image's filesystem, which may have failed, and rests on nothing that a tenant sets.
+        let is_image = image_loop_index(&name).is_some()
+            && sysfs::backing_file(&name)?.is_some_and(|path| path.trim_end_matches(" (deleted)").ends_with("/image"));
+        let mut partition = None;
+        if is_image {
+            // An image is made of no other device.
+        } else if has_attribute(&name, "partition")? {
+            partition = Some(attribute(&name, "partition")?.parse().map_err(io::Error::other)?);
             parts.push(number_in(&directory.join(".."))?);
-        } else if has_attribute(&name, "loop") {
+        } else if has_attribute(&name, "loop")? {
             // Its file may be on a filesystem that has failed. It is then no device that this one could be holding.
             if let Ok(file) = Block::open(&dev.node(&name), number.raw(), Access::Read)?.loop_backing() {
                 parts.extend((file.device != 0).then(|| DeviceNumber::from_raw(file.device)));
@@ -89,13 +88,25 @@ impl Entry {
         let (size, read_only) = (Bytes(sectors.saturating_mul(512)), attribute(&name, "ro")? != "0");
         Ok(Some((
             number,
-            Self { name, size, read_only, partition, parts, backing, generation, identity: None, is_unreadable: false },
+            Self {
+                name,
+                size,
+                read_only,
+                partition,
+                parts,
+                backing,
+                generation,
+                is_image,
+                identifiers: Identifiers::new(),
+                id: None,
+                is_unreadable: false,
+            },
         )))
     }
 }
 
-/// Partitions' identities, by name and generation. Reading one can take a process and disk I/O.
-pub type KnownPartitions = HashMap<(String, String), String>;
+/// What devices showed at the last survey, by name and generation.
+pub type LastShown = HashMap<(String, String), Identifiers>;
 
 #[derive(Debug, Default)]
 pub struct Topology(pub BTreeMap<DeviceNumber, Entry>);
@@ -106,6 +117,7 @@ impl Topology {
         let mut entries = BTreeMap::new();
         for entry in fs::read_dir("/sys/class/block")? {
             let name = entry?.file_name().to_string_lossy().into_owned();
+            heartbeat::beat();
             match Entry::read(dev, name.clone()) {
                 Ok(entry) => entries.extend(entry),
                 Err(error) if error.raw_os_error() == Some(libc::ENXIO) => {}
@@ -116,20 +128,33 @@ impl Topology {
         Ok(Self(entries))
     }
 
-    /// Reads each device's identity. One whose identity cannot be read has none.
-    pub fn identify(&mut self, dev: &Dev, patience: &Patience, known: &mut KnownPartitions) {
-        let before = std::mem::take(known);
-        for (&number, entry) in &mut self.0 {
+    /// Reads each device's identifiers, and gives it its ID. One that cannot be read has none.
+    pub fn identify(
+        &mut self,
+        dev: &Dev,
+        watchdog: &Arc<Watchdog>,
+        recorded: &BTreeMap<PoolId, Recorded>,
+        last_shown: &mut LastShown,
+    ) {
+        let before = std::mem::take(last_shown);
+        for (&number, entry) in self.0.iter_mut().filter(|(_, entry)| !entry.is_image) {
             let (dev, name) = (dev.clone(), entry.name.clone());
-            let read = move || Ok(identity::read(&dev, &name, number)?);
             let key = (entry.name.clone(), entry.generation.clone());
-            let identity = match (entry.partition, before.get(&key)) {
-                (None, _) => read(),
-                (Some(_), Some(identity)) => Ok(Some(identity.clone())),
-                (Some(_), None) => patience.run(&entry.name, read),
+            let shown = match before.get(&key) {
+                // Reading a partition's can take a process and disk I/O.
+                Some(shown) if entry.partition.is_some() && shown.contains_key("partuuid") => Some(shown.clone()),
+                shown => match watchdog.run(number, move || identity::read(&dev, &name, number)) {
+                    Ok(read) => read.ok(),
+                    // This only names the device that hangs. Nothing is done with one until it has answered again.
+                    Err(_) => shown.cloned(),
+                },
             };
-            (entry.is_unreadable, entry.identity) = (identity.is_err(), identity.ok().flatten());
-            known.extend(entry.partition.and(entry.identity.clone()).map(|identity| (key, identity)));
+            entry.is_unreadable = shown.is_none();
+            last_shown.extend(shown.clone().map(|shown| (key, shown)));
+            entry.identifiers = shown.unwrap_or_default();
+        }
+        for entry in self.0.values_mut() {
+            entry.id = ids::assign(&entry.identifiers, last_shown.values(), recorded);
         }
     }
 
@@ -145,31 +170,44 @@ impl Topology {
     }
 
     pub fn id_of(&self, number: DeviceNumber) -> Option<PoolId> {
-        self.0.get(&number)?.identity.as_deref().map(PoolId::for_device)
+        self.0.get(&number)?.id.clone()
     }
 
     /// Whether a device lies within one of these, or is an Image volume or lies within one.
     pub fn is_within(&self, number: DeviceNumber, owned: &BTreeSet<PoolId>) -> bool {
-        let is_image = |number| {
-            self.0
-                .get(number)
-                .and_then(|entry| entry.backing.as_ref())
-                .is_some_and(|(_, file)| file.starts_with(IMAGE_LABEL))
-        };
+        let is_image = |number| self.0.get(number).is_some_and(|entry| entry.is_image);
         let beneath = self.beneath(number);
-        beneath.iter().chain([&number]).any(is_image)
-            || beneath.iter().filter_map(|below| self.id_of(*below)).any(|id| owned.contains(&id))
+        beneath.iter().chain([&number]).any(is_image) || beneath.iter().any(|below| self.may_be_owned(*below, owned))
+    }
+
+    /// Whether a device is one of these. One that cannot be read may be any that is not in sight.
+    pub fn may_be_owned(&self, number: DeviceNumber, owned: &BTreeSet<PoolId>) -> bool {
+        self.0.get(&number).is_some_and(|entry| match &entry.id {
+            Some(id) => owned.contains(id),
+            None => entry.is_unreadable && owned.iter().any(|id| !self.has(id)),
+        })
+    }
+
+    pub fn has(&self, id: &PoolId) -> bool {
+        self.0.values().any(|entry| entry.id.as_ref() == Some(id))
+    }
+
+    /// The devices that show the identity which `id` is a hash of, and that have other IDs since the rest differs.
+    pub fn lookalikes(&self, id: &PoolId) -> impl Iterator<Item = (&PoolId, &str, &Identifiers)> {
+        self.0.values().filter_map(move |entry| {
+            let own = entry.id.as_ref().filter(|own| *own != id)?;
+            let is_alike = PoolId::for_device(&identifiers::identity(&entry.identifiers)?) == *id;
+            is_alike.then_some((own, entry.name.as_str(), &entry.identifiers))
+        })
     }
 
     /// The one device with this ID. What a tenant made within an owned device can claim any identity, and never counts.
     pub fn find(&self, id: &PoolId, owned: &BTreeSet<PoolId>) -> Result<Device, Problem> {
-        let mut found = self
-            .0
-            .iter()
-            .filter(|(number, _)| self.id_of(**number).as_ref() == Some(id) && !self.is_within(**number, owned));
+        let mut found =
+            self.0.iter().filter(|(number, entry)| entry.id.as_ref() == Some(id) && !self.is_within(**number, owned));
         match (found.next(), found.next()) {
             (Some((&number, entry)), None) => {
-                Ok(Device::new(entry.identity.clone().unwrap_or_default(), entry.name.clone(), number, entry.size))
+                Ok(Device::new(id.clone(), entry.identifiers.clone(), entry.name.clone(), number, entry.size))
             }
             (Some((_, one)), Some((_, other))) => Err(Problem::refused(format!(
                 "{} and {} have the same identity: detach one, or name the multipath device",

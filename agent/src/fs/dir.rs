@@ -15,6 +15,8 @@ use rustix::{
     path::Arg,
 };
 
+use crate::heartbeat;
+
 /// A file has this before its name until it is written whole.
 pub const TEMPORARY: &str = ".berth-new.";
 /// No file that the agent reads is larger.
@@ -28,6 +30,7 @@ const CONFINED: ResolveFlags = BELOW.union(ResolveFlags::NO_XDEV);
 pub struct Dir(OwnedFd);
 
 fn optional<T>(result: Result<T, Errno>) -> io::Result<Option<T>> {
+    heartbeat::beat();
     match result {
         Err(Errno::NOENT) => Ok(None),
         other => Ok(Some(other?)),
@@ -88,6 +91,7 @@ impl Dir {
         };
         Ok(fs::Dir::read_from(self)?.filter(real).map(|entry| {
             let entry = entry?;
+            heartbeat::beat();
             let kind = match entry.file_type() {
                 FileType::Unknown => self.stat_entry(entry.file_name())?.map(|stat| file_type(&stat)),
                 known => Some(known),
@@ -134,6 +138,7 @@ impl Dir {
         let mut file = self.create_file(&temporary)?;
         file.write_all(content)?;
         file.sync_all()?;
+        heartbeat::beat();
         crash::point("wrote a file");
         fs::renameat(self, &temporary, self, name)?;
         crash::point("replaced a file");
@@ -175,8 +180,15 @@ impl Dir {
         optional(fs::unlinkat(self, name, AtFlags::REMOVEDIR).map(|()| crash::point("removed a directory"))).map(drop)
     }
 
+    /// Blocks while the filesystem is frozen, and writes nothing: the kernel waits before it looks the name up.
+    pub fn wait_until_thawed(&self) {
+        fs::unlinkat(self, ".berth-never-made", AtFlags::empty()).ok();
+        heartbeat::beat();
+    }
+
     pub fn sync(&self) -> io::Result<()> {
         fs::fsync(self)?;
+        heartbeat::beat();
         crash::point("flushed a directory");
         Ok(())
     }

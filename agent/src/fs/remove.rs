@@ -49,16 +49,21 @@ fn unprotect(file: impl AsFd) -> io::Result<()> {
     Ok(ioctl_setflags(&file, ioctl_getflags(&file)? - (IFlags::IMMUTABLE | IFlags::APPEND))?)
 }
 
+/// Undoes what a tenant can do to a directory to keep it from being renamed or emptied.
+pub fn make_writable(dir: &Dir, stat: &Statx) -> io::Result<()> {
+    // Anyone can make a read-only snapshot. Its flags can be changed only once it is writable.
+    if stat.stx_ino == SUBVOLUME_INODE && u32::try_from(fstatfs(dir)?.f_type) == Ok(BTRFS_SUPER_MAGIC) {
+        sys::file::clear_subvolume_flags(dir)?;
+    }
+    if stat.stx_attributes.intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND) {
+        unprotect(dir)?;
+    }
+    Ok(())
+}
+
 impl Visitor for Remover<'_> {
     fn enter(&self, dir: &Dir, stat: &Statx) -> io::Result<()> {
-        if stat.stx_attributes.intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND) {
-            unprotect(dir)?;
-        }
-        // Anyone can make a read-only snapshot.
-        if stat.stx_ino == SUBVOLUME_INODE && u32::try_from(fstatfs(dir)?.f_type) == Ok(BTRFS_SUPER_MAGIC) {
-            sys::file::clear_subvolume_flags(dir)?;
-        }
-        Ok(())
+        make_writable(dir, stat)
     }
 
     fn file(&self, dir: &Dir, name: &CStr) -> io::Result<()> {

@@ -88,17 +88,23 @@ impl Host {
         Ok(self.mounts()?.iter().find(is_user).map(|mount| format!("the mount at {}", mount.point.display())))
     }
 
-    /// What on the host still uses the directory at `path`, which is `place` on its filesystem.
+    /// What on the host still uses the folder of a withdrawn volume at `path`, which is `place` on its filesystem.
     pub fn user_of(&self, path: &Path, place: &Place) -> io::Result<Option<String>> {
         if let Some(mount) = self.mounts()?.touching(path, place) {
             return Ok(Some(format!("the mount at {}", mount.point.display())));
         }
         // The kernel shows a backing file's path as it was on the mount that it was opened through.
-        let name = path.file_name().unwrap_or_default();
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
         for device in fs::read_dir("/sys/block")? {
             let device = device?;
-            let backing = fs::read(device.path().join("loop/backing_file")).unwrap_or_default();
-            if backing.split(|&c| c == b'/').any(|part| part == name.as_encoded_bytes()) {
+            let backing = match fs::read(device.path().join("loop/backing_file")) {
+                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => continue,
+                backing => backing?,
+            };
+            let parts: Vec<_> = backing.split(|&c| c == b'/').collect();
+            // This volume no longer has `data`, so that is the path of a volume of the same ID in another pool.
+            let is_twins = parts.windows(3).any(|way| way == [b"volumes", name, b"data"]);
+            if parts.contains(&name) && !is_twins {
                 return Ok(Some(format!("the loop device /dev/{}", device.file_name().display())));
             }
         }

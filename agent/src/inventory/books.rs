@@ -11,7 +11,7 @@ use crate::{
     error::Error,
     host::mounts::DeviceNumber,
     pool::{
-        Pool,
+        Pool, owner,
         space::{Ledger, Usage},
     },
 };
@@ -19,6 +19,7 @@ use crate::{
 impl Inventory {
     /// Holds space for a volume that is about to be made, until [`Self::let_go`]. Returns how much: all of a whole disk.
     pub fn hold(&mut self, ready: &ReadyPool, wanted: Bytes, usage: Usage) -> Result<Bytes, Error> {
+        self.check_accounts(ready)?;
         self.refresh(ready, usage);
         let pool = self.pools.iter().find(|pool| pool.id.as_ref() == Some(&ready.id));
         let held = self.held(ready);
@@ -43,6 +44,7 @@ impl Inventory {
         wanted: Bytes,
         usage: Usage,
     ) -> Result<Bytes, Error> {
+        self.check_accounts(ready)?;
         self.refresh(ready, usage);
         self.publish(None, None);
         let available = match &ready.backing {
@@ -61,6 +63,42 @@ impl Inventory {
                 Ok(granted)
             }
         }
+    }
+
+    fn check_accounts(&self, ready: &ReadyPool) -> Result<(), Error> {
+        match self.promised_outside_records(ready.disk()) {
+            Err(problem) => Err(Error::PoolUnusable { path: ready.path.clone(), problem }),
+            Ok(_) => Ok(()),
+        }
+    }
+
+    /// What a filesystem has promised beyond the sizes in the inventory. If that cannot be known, the cause and the
+    /// remedy; it then promises nothing more.
+    pub(super) fn promised_outside_records(&self, device: DeviceNumber) -> Result<Bytes, String> {
+        for pool in &self.pools {
+            let disk = pool.disk.as_ref().filter(|disk| disk.place.device == device);
+            if let Some(other) = disk.and_then(|disk| disk.shared_with.as_ref()) {
+                return Err(owner::explain(&pool.path, other));
+            }
+        }
+        let unknown = |what: String| format!("its filesystem takes no new volumes, since {what}: mend that first");
+        let mut promised = Bytes::ZERO;
+        for id in self.shelves_on(device).flat_map(|shelf| &shelf.without_size) {
+            let size = self.frozen_sizes.get(id);
+            promised += *size.ok_or_else(|| unknown(format!("the record of volume {id} does not show its size")))?;
+        }
+        for unserved in self.unserved.iter().filter(|unserved| unserved.filesystem == device) {
+            let ids = self.pools.iter().filter(|pool| pool.path == unserved.path).filter_map(|pool| pool.id.as_ref());
+            let mut shelves = ids.filter_map(|id| self.shelves.get(id));
+            let counted = shelves.find(|shelf| shelf.was_read && shelf.device == Some(device));
+            promised += match (unserved.promised, counted) {
+                (Some(recorded), Some(shelf)) => recorded - shelf.allocated,
+                (Some(recorded), None) => recorded,
+                (None, Some(_)) => Bytes::ZERO,
+                (None, None) => return Err(unknown(format!("the volumes in {} cannot be read", unserved.path))),
+            };
+        }
+        Ok(promised)
     }
 
     /// What calls under way hold of the space that the pool draws on.
@@ -83,9 +121,10 @@ impl Inventory {
                 };
                 let ledger =
                     self.ledger(disk.place.device).filter(|_| !self.shelves_on(disk.place.device).any(is_owned));
-                ledger.map_or(Bytes::ZERO, |ledger| ledger.available())
+                let is_known = self.promised_outside_records(disk.place.device).is_ok();
+                ledger.filter(|_| is_known).map_or(Bytes::ZERO, |ledger| ledger.available())
             }
-            (None, Some(device)) if device.free && self.shelves.get(&device.id()).is_none_or(is_vacant) => device.size,
+            (None, Some(device)) if device.free && self.shelves.get(&device.id).is_none_or(is_vacant) => device.size,
             _ => Bytes::ZERO,
         }
     }
@@ -131,10 +170,11 @@ impl Inventory {
     pub(super) fn ledger(&self, device: DeviceNumber) -> Option<Ledger> {
         let disks = self.pools.iter().filter_map(|pool| pool.disk.as_ref()).filter(|disk| disk.place.device == device);
         let (usage, limits) = disks.map(|disk| (disk.usage, disk.limits)).reduce(|a, b| (a.0, a.1.strictest(b.1)))?;
+        let outside = self.promised_outside_records(device).unwrap_or_default();
         Some(Ledger {
             usage,
             limits,
-            allocated: self.shelves_on(device).map(|shelf| shelf.allocated).sum(),
+            allocated: self.shelves_on(device).map(|shelf| shelf.allocated).sum::<Bytes>() + outside,
             credited: self.shelves_on(device).map(|shelf| shelf.credited).sum(),
             measured_foreign: self.measured_foreign.get(&device).copied().unwrap_or_default(),
         })

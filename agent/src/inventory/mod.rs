@@ -8,14 +8,14 @@ mod ready;
 mod shelf;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     mem,
 };
 
 use berth_shared::{
     bytes::Bytes,
     ids::{PoolId, VolumeId},
-    proto::{self, PoolState, VolumeState, watch_response::Update},
+    proto::{self, VolumeState, watch_response::Update},
 };
 pub use ready::{Backing, ReadyPool};
 use shelf::Shelf;
@@ -24,7 +24,8 @@ use tokio::sync::broadcast;
 use crate::{
     error::Error,
     host::mounts::DeviceNumber,
-    pool::{Pool, space::Usage},
+    place::Problem,
+    pool::{Pool, Unserved, space::Usage},
 };
 
 /// A pool's volumes as they were read from its disk.
@@ -38,6 +39,9 @@ pub struct Inventory {
     /// Counts the times that credits were lost by reading a pool anew.
     pub readings: u64,
     pools: Vec<Pool>,
+    unserved: Vec<Unserved>,
+    /// What the controller says was promised to the frozen volumes whose records do not show it.
+    pub frozen_sizes: BTreeMap<VolumeId, Bytes>,
     /// The pools and then the devices, as watchers last saw them.
     published: Vec<proto::Pool>,
     shelves: BTreeMap<PoolId, Shelf>,
@@ -54,6 +58,8 @@ impl Inventory {
             revision: 0,
             readings: 0,
             pools: Vec::new(),
+            unserved: Vec::new(),
+            frozen_sizes: BTreeMap::new(),
             published: Vec::new(),
             shelves: BTreeMap::new(),
             measured_foreign: HashMap::new(),
@@ -87,6 +93,16 @@ impl Inventory {
         self.shelves.get(pool).is_some_and(|shelf| shelf.volumes.contains_key(id))
     }
 
+    /// The IDs of a pool's volumes. Absent if the pool was never read.
+    pub fn volume_ids(&self, pool: &PoolId) -> Option<BTreeSet<VolumeId>> {
+        self.shelves.get(pool).filter(|shelf| shelf.was_read).map(|shelf| shelf.volumes.keys().cloned().collect())
+    }
+
+    /// Notes that a survey begins to read a pool. What calls change from now on is newer than what it finds.
+    pub fn begin_reading(&mut self, pool: &PoolId) {
+        self.shelves.entry(pool.clone()).or_default().changed_while_read = Some(BTreeSet::new());
+    }
+
     pub fn is_empty(&self, pool: &PoolId) -> bool {
         self.shelves.get(pool).is_none_or(|shelf| shelf.volumes.is_empty() && shelf.held == Bytes::ZERO)
     }
@@ -98,15 +114,24 @@ impl Inventory {
     }
 
     /// Takes over a survey's pools, and the volumes of those that it read anew. A missing pool keeps its volumes.
-    pub fn set_pools(&mut self, pools: Vec<Pool>, read: Vec<(PoolId, Contents)>, configured: bool) {
+    pub fn set_pools(
+        &mut self,
+        pools: Vec<Pool>,
+        unserved: Vec<Unserved>,
+        read: Vec<(PoolId, Contents)>,
+        configured: bool,
+    ) {
         let is_listed = |id: &PoolId| pools.iter().any(|pool| pool.id.as_ref() == Some(id));
         let unlisted =
             self.shelves.extract_if(.., |id, _| !is_listed(id)).flat_map(|(_, shelf)| shelf.volumes.into_values());
         let (mut changed, mut removed) = (Vec::new(), Vec::from_iter(unlisted.map(|(volume, _)| volume)));
-        for (pool, volumes) in read {
+        for (pool, mut volumes) in read {
             self.readings += 1;
             let shelf = self.shelves.entry(pool).or_default();
-            let mut old = mem::replace(shelf, Shelf { held: shelf.held, ..Shelf::default() }).volumes;
+            let newer = shelf.changed_while_read.take().unwrap_or_default();
+            let mut old = mem::replace(shelf, Shelf { held: shelf.held, was_read: true, ..Shelf::default() }).volumes;
+            volumes.retain(|(id, _)| !newer.contains(id));
+            volumes.extend(newer.into_iter().filter_map(|id| Some((id.clone(), old.get(&id)?.0.clone()))));
             for (id, volume) in volumes {
                 let old = old.remove(&id).map(|(old, _)| old);
                 let volume = with_usage_of(old.as_ref(), volume);
@@ -117,13 +142,14 @@ impl Inventory {
         }
         for pool in &pools {
             // The volumes of a pool that cannot be read are still mounted, and can still fill up.
-            let still_there = pool.problem.as_ref().is_some_and(|problem| problem.state == PoolState::Failed);
+            let still_there = pool.problem.as_ref().is_some_and(Problem::is_unreadable);
             if let Some(shelf) = pool.id.as_ref().and_then(|id| self.shelves.get_mut(id)) {
                 shelf.device =
                     pool.disk.as_ref().map(|disk| disk.place.device).or(shelf.device.filter(|_| still_there));
             }
         }
-        (self.pools, self.configured) = (pools, configured);
+        self.shelves.values_mut().for_each(|shelf| shelf.changed_while_read = None);
+        (self.pools, self.unserved, self.configured) = (pools, unserved, configured);
         self.publish(changed, removed);
     }
 

@@ -8,8 +8,18 @@ use tokio::sync::broadcast;
 use super::Inventory;
 use crate::pool::Pool;
 
-const CAPABILITIES: [&str; 8] =
-    ["layout/directory", "layout/dedicated", "layout/device", "layout/image", "expand", "adopt", "cordon", "import"];
+const CAPABILITIES: [&str; 10] = [
+    "layout/directory",
+    "layout/dedicated",
+    "layout/device",
+    "layout/image",
+    "expand",
+    "adopt",
+    "cordon",
+    "import",
+    proto::IDLE_VOLUMES,
+    proto::DEVICE_IDENTIFIERS,
+];
 
 impl Inventory {
     pub fn info(&self) -> proto::Info {
@@ -46,19 +56,27 @@ impl Inventory {
                     available_bytes: self.available(pool).0,
                 })
             });
+            let no_space = || self.promised_outside_records(pool.disk.as_ref()?.place.device).err();
             proto::Pool {
                 id: pool.id.as_ref().map(ToString::to_string).unwrap_or_default(),
                 path: pool.path.clone(),
                 storage: pool.storage.clone(),
                 state: pool.problem.as_ref().map_or(PoolState::Ready, |problem| problem.state).into(),
-                problem: pool.problem.as_ref().map(|problem| problem.message.clone()).unwrap_or_default(),
+                problem: pool
+                    .problem
+                    .as_ref()
+                    .map(|problem| problem.message.clone())
+                    .or_else(no_space)
+                    .unwrap_or_default(),
+                shared_with: pool.disk.as_ref().and_then(|disk| disk.shared_with.clone()).unwrap_or_default(),
                 offered: pool.offered,
                 cordoned: pool.cordoned,
                 filesystem,
                 layout: pool.layout.into(),
                 sizes_enforced: pool.sizes_enforced,
                 device: pool.device.as_ref().map(|device| proto::Device {
-                    identity: device.identity.clone(),
+                    identity: device.identity(),
+                    identifiers: device.identifiers.clone(),
                     name: device.name.clone(),
                     size_bytes: device.size.0,
                     available_bytes: self.available(pool).0,

@@ -4,11 +4,12 @@ use berth_shared::{ids::PoolId, proto::Layout};
 
 use crate::{
     device::Device,
-    host::mounts::Place,
+    host::mounts::{DeviceNumber, Place},
     pool::{Pool, quota::Enforcement},
 };
 
 /// A pool that was ready at the last survey.
+#[derive(Clone)]
 pub struct ReadyPool {
     pub id: PoolId,
     pub path: String,
@@ -17,6 +18,8 @@ pub struct ReadyPool {
     pub layout: Layout,
     pub quotas: Option<Enforcement>,
     pub backing: Backing,
+    /// Whether another node has this very directory, and makes the volumes there.
+    pub is_shared: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -38,6 +41,15 @@ impl ReadyPool {
             layout: pool.layout,
             quotas: pool.disk.as_ref().and_then(|disk| disk.quotas),
             backing,
+            is_shared: pool.disk.as_ref().is_some_and(|disk| disk.shared_with.is_some()),
         })
+    }
+
+    /// The filesystem or device that its I/O goes to.
+    pub fn disk(&self) -> DeviceNumber {
+        match &self.backing {
+            Backing::Folder(place) => place.device,
+            Backing::Device(device) => device.number,
+        }
     }
 }

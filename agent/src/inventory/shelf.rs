@@ -1,6 +1,6 @@
 //! One pool's volumes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_shared::{
     bytes::Bytes,
@@ -21,10 +21,20 @@ pub struct Shelf {
     pub held: Bytes,
     /// The filesystem whose space these volumes have been promised.
     pub device: Option<DeviceNumber>,
+    /// Whether the pool was ever read, so that `volumes` is complete.
+    pub was_read: bool,
+    /// The frozen volumes whose records do not show their sizes.
+    pub without_size: BTreeSet<VolumeId>,
+    /// While the pool is being read: the volumes that calls have changed meanwhile.
+    pub changed_while_read: Option<BTreeSet<VolumeId>>,
 }
 
 impl Shelf {
     pub fn take(&mut self, id: &VolumeId) -> Option<(proto::Volume, Bytes)> {
+        if let Some(changed) = &mut self.changed_while_read {
+            changed.insert(id.clone());
+        }
+        self.without_size.remove(id);
         let (volume, credit) = self.volumes.remove(id)?;
         self.allocated -= Bytes(volume.size_bytes);
         self.credited -= credit;
@@ -35,6 +45,9 @@ impl Shelf {
         // An image takes its whole size from the start, so it needs no measuring.
         let is_image = volume.layout() == Layout::Image && volume.state() != VolumeState::Wiping;
         let credit = if is_image { Bytes(volume.size_bytes) } else { credit };
+        if volume.state() == VolumeState::Frozen && volume.size_bytes == 0 {
+            self.without_size.insert(id.clone());
+        }
         self.allocated += Bytes(volume.size_bytes);
         self.credited += credit;
         self.volumes.insert(id, (volume, credit));

@@ -3,14 +3,28 @@
 pub mod devices;
 pub mod identity;
 pub mod memory;
+pub mod owner;
 pub mod quota;
 mod site;
 pub mod space;
 pub mod survey;
 
-use berth_shared::{ids::PoolId, proto::Layout};
+use berth_shared::{bytes::Bytes, ids::PoolId, proto::Layout};
 
-use crate::{device::Device, host::mounts::Place, place::Problem};
+use crate::{
+    device::Device,
+    host::mounts::{DeviceNumber, Place},
+    place::Problem,
+};
+
+/// A folder of volumes that the agent cannot serve, as when its pool's ID is damaged. Its volumes keep their space.
+#[derive(Clone, Debug)]
+pub struct Unserved {
+    pub path: String,
+    pub filesystem: DeviceNumber,
+    /// The sum of the sizes in its records. Absent if one of them cannot be read.
+    pub promised: Option<Bytes>,
+}
 
 /// What a survey found at one path. A device is a pool of one volume.
 #[derive(Clone, Debug)]
@@ -38,4 +52,6 @@ pub struct Disk {
     pub usage: space::Usage,
     /// Present if new directories get a quota.
     pub quotas: Option<quota::Enforcement>,
+    /// Another node that has this very directory, and promises its space.
+    pub shared_with: Option<String>,
 }

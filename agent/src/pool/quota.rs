@@ -1,6 +1,6 @@
 //! Limiting a directory's size, where its filesystem can.
 
-use std::{fs, io, path::PathBuf};
+use std::{collections::BTreeSet, fs, io, path::PathBuf};
 
 use berth_shared::{bytes::Bytes, crash};
 use parking_lot::Mutex;
@@ -10,8 +10,8 @@ use crate::{fs::Dir, sys::quota as sys};
 
 /// Far above the IDs that admins, container runtimes and the kubelet count up from.
 const PROJECT_IDS: std::ops::Range<u32> = 1 << 30..1 << 31;
-/// An ID is taken once a directory has it, so choosing and giving must be one step.
-static CHOOSING: Mutex<()> = Mutex::new(());
+/// The IDs that are being given to a directory. The filesystem shows an ID as taken only after that.
+static CHOSEN: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
 /// How a filesystem limits directories.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,11 +56,20 @@ impl Enforcement {
         }
         // A directory cannot be renamed within a parent that hands down another project.
         sys::set_project(parent, 0)?;
-        let (dir, _choosing) = (parent.ensure_child(name, 0o700)?, CHOOSING.lock());
+        let dir = parent.ensure_child(name, 0o700)?;
+        let give_if_unused = |id| match sys::project(&dir, id)?.is_unused() {
+            true => sys::set_project(&dir, id).map(|()| true),
+            false => Ok(false),
+        };
         loop {
             let id = fastrand::u32(PROJECT_IDS);
-            if sys::project(&dir, id)?.is_unused() {
-                return sys::set_project(&dir, id).map(|()| Quota::Project(id));
+            if !CHOSEN.lock().insert(id) {
+                continue;
+            }
+            let given = give_if_unused(id);
+            CHOSEN.lock().remove(&id);
+            if given? {
+                return Ok(Quota::Project(id));
             }
         }
     }

@@ -5,14 +5,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use berth_shared::{ids::PoolId, proto::PoolState};
+use berth_shared::{bytes::Bytes, ids::PoolId, proto::PoolState};
 
 use super::{
     identity::{self, VOLUMES},
+    owner,
     quota::Enforcement,
     space::Usage,
 };
 use crate::{
+    device::records::volumes_in,
     fs::{Dir, TEMPORARY},
     host::mounts::{Mount, MountTable, Place},
     place::{ID_FILE, Problem, roots::Roots},
@@ -30,6 +32,12 @@ pub struct Site {
     /// The directories that are yet to be made below `dir`.
     unmade: Vec<OsString>,
     pub id: Option<PoolId>,
+    /// Why the ID cannot be read, if there is a file for it.
+    pub id_problem: Option<Problem>,
+    /// Whether it has volumes although it has no ID that can be read.
+    pub has_unserved_volumes: bool,
+    /// Another node that has this very directory.
+    pub shared_with: Option<String>,
     pub place: Place,
     /// The host's mount that the path is on.
     pub mount: Mount,
@@ -42,7 +50,7 @@ pub struct Site {
 
 impl Site {
     /// Changes nothing.
-    pub fn inspect(roots: &Roots, views: &Views, path: &str) -> Result<Self, Problem> {
+    pub fn inspect(roots: &Roots, views: &Views, node: &str, path: &str) -> Result<Self, Problem> {
         let (root, rest) = roots.split(path)?;
         let (mut dir, mut reached) = (Dir::open_trusted(root)?, root.to_owned());
         let mut names = rest.iter().peekable();
@@ -75,7 +83,14 @@ impl Site {
             ));
         };
         let unmade: Vec<_> = names.map(ToOwned::to_owned).collect();
-        let id = if unmade.is_empty() { identity::read(&dir)? } else { None };
+        let (id, id_problem) = match unmade.is_empty().then(|| identity::read(&dir)).transpose() {
+            Ok(id) => (id.flatten(), None),
+            Err(error) => (None, Some(Problem::from(error))),
+        };
+        let volumes = if id.is_none() && unmade.is_empty() { dir.child(VOLUMES)? } else { None };
+        let has_unserved_volumes = volumes.as_ref().map(volumes_in).transpose()?.is_some_and(|ids| !ids.is_empty());
+        let is_berths = id.as_ref().is_some_and(|id| !id.is_import());
+        let shared_with = if is_berths { owner::other_than(&dir, node)? } else { None };
         let mounted_below_root = !root.starts_with(&mount.point) || mount.point == path;
         Ok(Self {
             usage: Usage::of(&dir)?,
@@ -83,6 +98,9 @@ impl Site {
             dir,
             unmade,
             id,
+            id_problem,
+            has_unserved_volumes,
+            shared_with,
             place,
             mount: mount.clone(),
             mounted_below_root,
@@ -105,4 +123,14 @@ impl Site {
         }
         identity::mint(&self.dir)
     }
+}
+
+/// The sum of the sizes in the records at `path`, whatever its ID is. Absent if one of them cannot be read.
+pub fn promised_at(roots: &Roots, path: &str) -> Option<Bytes> {
+    let top = roots.open(path).ok()??;
+    // All that is on an imported disk is a tenant's.
+    let volumes = if identity::mark_of(&top).ok()?.is_some() { None } else { top.child(VOLUMES).ok()? };
+    let Some(volumes) = volumes else { return Some(Bytes::ZERO) };
+    let size_of = |id: &berth_shared::ids::VolumeId| super::space::recorded_size(&volumes.child(id.as_str()).ok()??);
+    volumes_in(&volumes).ok()?.iter().map(size_of).sum()
 }

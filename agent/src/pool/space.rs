@@ -6,6 +6,15 @@ use berth_shared::bytes::Bytes;
 
 use crate::fs::Dir;
 
+/// The names of a volume's record, before and during its wipe.
+pub const RECORD_FILES: [&str; 2] = ["record.json", "wiping.json"];
+
+/// The size in the record in a volume's folder, even if the rest of the record cannot be read.
+pub fn recorded_size(folder: &Dir) -> Option<Bytes> {
+    let json = RECORD_FILES.into_iter().find_map(|name| folder.read(name).ok()?)?;
+    serde_json::from_slice::<serde_json::Value>(&json).ok()?.get("sizeBytes")?.as_u64().map(Bytes)
+}
+
 /// A filesystem's own figures.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {

@@ -13,21 +13,21 @@ use berth_shared::{
 };
 
 use super::{
-    Disk, Pool,
+    Disk, Pool, Unserved,
     memory::{Kind, Memory, Remembered, Terms},
-    site::{Site, Views},
+    site::{Site, Views, promised_at},
     space::Limits,
 };
 use crate::{
     host::{
         Host,
-        mounts::{DeviceNumber, MountTable},
+        mounts::{DeviceNumber, MountTable, Place},
     },
     place::{
-        Problem,
-        patience::Patience,
+        ID_FILE, Problem,
         roots::{CleanPath, Roots, glob},
     },
+    watchdog::Watchdog,
 };
 
 /// Pools below this folder may be on the root filesystem by default.
@@ -38,6 +38,8 @@ const HOME: &str = "/var/lib/berth/pools";
 pub struct Declaration {
     /// Paths or globs, in order of precedence.
     pub pools: Vec<(String, Terms)>,
+    /// Paths or globs that are not served, with their LocalStorages and the reason.
+    pub refused: Vec<(String, String, Problem)>,
     /// The pool IDs that PersistentVolumes name at each path.
     pub expected: BTreeMap<String, BTreeSet<PoolId>>,
     /// The IDs or paths of the pools and devices that take no new volumes.
@@ -60,53 +62,64 @@ impl Candidate {
     }
 }
 
+/// What a survey looks with.
+#[derive(Clone, Copy)]
+pub struct Tools<'a> {
+    pub node: &'a str,
+    pub host: &'a Host,
+    pub roots: &'a Roots,
+    pub watchdog: &'a Arc<Watchdog>,
+}
+
 struct Survey<'a> {
+    node: &'a str,
     host: &'a Host,
     roots: &'a Roots,
-    views: &'a Views,
-    patience: &'a Patience,
+    views: &'a Arc<Views>,
+    watchdog: &'a Arc<Watchdog>,
     declaration: &'a Declaration,
-    /// The devices that are a tenant's.
-    taken: &'a BTreeSet<DeviceNumber>,
+    /// The devices that are a tenant's. Absent if the devices cannot be read.
+    taken: Option<&'a BTreeSet<DeviceNumber>>,
     memory: &'a mut Memory,
     pools: Vec<Pool>,
 }
 
 /// Looks at every path, mints the pools that are new, and updates `memory`.
 pub fn survey(
-    host: &Host,
-    roots: &Roots,
-    patience: &Patience,
+    Tools { node, host, roots, watchdog }: Tools,
     declaration: &Declaration,
-    taken: &BTreeSet<DeviceNumber>,
+    taken: Option<&BTreeSet<DeviceNumber>>,
     memory: &mut Memory,
-) -> io::Result<Vec<Pool>> {
+) -> io::Result<(Vec<Pool>, Vec<Unserved>)> {
     let views =
         Arc::new(Views { host: host.mounts()?, own: MountTable::read("/proc/thread-self/mountinfo".as_ref())? });
-    let mut survey = Survey { host, roots, views: &views, patience, declaration, taken, memory, pools: Vec::new() };
+    let mut survey =
+        Survey { node, host, roots, views: &views, watchdog, declaration, taken, memory, pools: Vec::new() };
     let candidates = survey.candidates();
-    let inspect = |candidate: &Candidate| {
-        let (roots, views, path) = (roots.clone(), views.clone(), candidate.path.clone());
-        patience.run(&candidate.path, move || Site::inspect(&roots, &views, &path))
-    };
-    let mut sites: Vec<_> = candidates.iter().map(|candidate| (candidate, inspect(candidate))).collect();
+    let mut sites = survey.inspect(&candidates);
     // Of two that overlap, the first wins: one in use, then one known here, then one with an ID.
     sites.sort_by_key(|(candidate, site)| {
         let id = site.as_ref().ok().and_then(|site| site.id.as_ref());
         let remembered = survey.memory.pools.get(&candidate.path).map(|pool| &pool.id);
         (!survey.expected_at(&candidate.path).any(|expected| Some(expected) == id), id.is_none(), id != remembered)
     });
-    let mut problems = BTreeMap::new();
+    let (mut problems, mut refused_sites, mut unserved) = (BTreeMap::new(), Vec::new(), Vec::new());
     for (candidate, site) in sites {
+        let with_volumes = site.as_ref().ok().filter(|site| site.id.is_some() || site.has_unserved_volumes);
+        let place = with_volumes.map(|site| site.place.clone());
+        unserved.extend(site.as_ref().err().and_then(|problem| survey.uninspected(candidate, problem)));
         if let Err(problem) = site.and_then(|site| survey.accept(candidate, site)) {
             problems.insert(&candidate.path, problem);
+            refused_sites.extend(place.map(|place| (&candidate.path, place)));
         }
     }
+    unserved.extend(survey.count_unserved(refused_sites));
     for candidate in &candidates {
-        survey.report_absent(candidate, problems.remove(&candidate.path));
+        let has_volumes = unserved.iter().any(|unserved| unserved.path == candidate.path);
+        survey.report_absent(candidate, problems.remove(&candidate.path), has_volumes);
     }
     survey.pools.sort_by(|a, b| a.path.cmp(&b.path));
-    Ok(survey.pools)
+    Ok((survey.pools, unserved))
 }
 
 fn check_quotas(terms: &Terms, site: &Site) -> Result<(), Problem> {
@@ -124,8 +137,68 @@ impl<'a> Survey<'a> {
         self.declaration.expected.get(path).into_iter().flatten()
     }
 
+    /// The filesystem that the host has at a path. It reads no disk.
+    fn filesystem_at(&self, path: &str) -> DeviceNumber {
+        self.views.host.covering(path.as_ref()).map_or(DeviceNumber(0, 0), |mount| mount.source.device)
+    }
+
+    /// Inspects the paths of each filesystem on a thread of its own, so that disks which hang do not add up.
+    fn inspect<'c>(&self, candidates: &'c [Candidate]) -> Vec<(&'c Candidate, Result<Site, Problem>)> {
+        let mut paths = BTreeMap::<_, Vec<_>>::new();
+        for candidate in candidates {
+            paths.entry(self.filesystem_at(&candidate.path)).or_default().push(candidate.path.clone());
+        }
+        let start = |(filesystem, paths): (DeviceNumber, Vec<String>)| {
+            let (roots, views, node) = (self.roots.clone(), self.views.clone(), self.node.to_owned());
+            let inspect = move |path: String| (path.clone(), Site::inspect(&roots, &views, &node, &path));
+            self.watchdog.start(filesystem, move || Vec::from_iter(paths.into_iter().map(inspect)))
+        };
+        let started: Vec<_> = paths.into_iter().map(start).collect();
+        let mut sites: BTreeMap<_, _> =
+            started.into_iter().filter_map(|pending| pending.wait().ok()).flatten().collect();
+        let hung = || Err(crate::watchdog::Hung.into());
+        candidates.iter().map(|candidate| (candidate, sites.remove(&candidate.path).unwrap_or_else(hung))).collect()
+    }
+
+    /// A path that had a pool and cannot be inspected may have promised any part of its filesystem.
+    fn uninspected(&self, candidate: &Candidate, problem: &Problem) -> Option<Unserved> {
+        let mount = self.views.host.covering(candidate.path.as_ref())?;
+        let had_pool = match self.memory.pools.get(&candidate.path) {
+            Some(remembered) => remembered.mount_point == mount.point,
+            None => self.expected_at(&candidate.path).next().is_some(),
+        };
+        (had_pool && problem.is_unreadable()).then(|| Unserved {
+            path: candidate.path.clone(),
+            filesystem: mount.source.device,
+            promised: None,
+        })
+    }
+
+    /// Adds up the records at the paths that are not served. A directory that has several paths counts once.
+    fn count_unserved(&self, sites: Vec<(&String, Place)>) -> Vec<Unserved> {
+        let mut counted: Vec<_> =
+            self.pools.iter().filter_map(|pool| Some(pool.disk.as_ref()?.place.clone())).collect();
+        let mut unserved = Vec::new();
+        for (path, place) in sites {
+            if counted.contains(&place) {
+                continue;
+            }
+            let (roots, own_path) = (self.roots.clone(), path.clone());
+            let promised = self.watchdog.run(place.device, move || promised_at(&roots, &own_path)).ok().flatten();
+            if promised != Some(berth_shared::bytes::Bytes::ZERO) {
+                unserved.push(Unserved { path: path.clone(), filesystem: place.device, promised });
+            }
+            counted.push(place);
+        }
+        unserved
+    }
+
     /// Every path to look at, once.
     fn candidates(&mut self) -> Vec<Candidate> {
+        for (path, storage, problem) in &self.declaration.refused {
+            let terms = Terms { storage: storage.clone(), ..Terms::default() };
+            self.report(&Candidate { path: path.clone(), terms, declared: true }, None, problem.clone());
+        }
         let mut declared = Vec::new();
         for (pattern, terms) in &self.declaration.pools {
             let candidate = |path| Candidate { path, terms: terms.clone(), declared: true };
@@ -181,6 +254,17 @@ impl<'a> Survey<'a> {
     /// Lists the pool at a site, minting it if it is new.
     fn accept(&mut self, candidate: &Candidate, site: Site) -> Result<(), Problem> {
         let Candidate { path, terms, declared } = candidate;
+        if let Some(problem) = site.id_problem {
+            return Err(problem);
+        }
+        // Its disk is there, so this must never count as its loss.
+        if site.has_unserved_volumes && (!declared || self.expected_at(path).next().is_some()) {
+            let remedy = "write it again, with the pool ID that its PersistentVolumes name";
+            return Err(Problem::new(
+                PoolState::Failed,
+                format!("it has volumes, and its {ID_FILE} is gone: {remedy}"),
+            ));
+        }
         let is_expected = self.expected_at(path).any(|id| Some(id) == site.id.as_ref());
         let named_at = |id| self.declaration.expected.iter().find(|(_, ids)| ids.contains(id)).map(|(path, _)| path);
         let proper_path = site.id.as_ref().filter(|_| !is_expected).and_then(named_at).cloned();
@@ -213,19 +297,29 @@ impl<'a> Survey<'a> {
             overcommit_percent: terms.overcommit_percent.unwrap_or(100),
         };
         let quotas = site.quotas.ok().filter(|_| matches!(terms.kind, Kind::Directory | Kind::DirectoryWithQuota));
-        let disk =
-            Disk { quotas, usage: site.usage, place: site.place.clone(), fs_type: site.mount.fs_type.clone(), limits };
+        let disk = Disk {
+            quotas,
+            usage: site.usage,
+            place: site.place.clone(),
+            fs_type: site.mount.fs_type.clone(),
+            limits,
+            shared_with: site.shared_with.clone(),
+        };
         let mount_point = site.mount.point.clone();
         let id = match (site.id.clone(), &read_only) {
             (Some(id), _) => id,
             (None, Some(problem)) => return Err(problem.clone()),
+            (None, None) if self.taken.is_none() => {
+                let why = "the node's devices cannot be read, and it could be on a tenant's: see the agent's log";
+                return Err(Problem::refused(why));
+            }
             (None, None) => {
                 let is_whole = terms.kind == Kind::Dedicated;
                 let mint = move || match is_whole && site.has_files()? {
                     true => Err(Problem::new(PoolState::LeftAlone, "it holds files: import its volume, or empty it")),
                     false => site.mint(),
                 };
-                self.patience.run(path, mint).inspect(|id| tracing::info!(%id, path, "made a pool"))?
+                self.watchdog.run(disk.place.device, mint)?.inspect(|id| tracing::info!(%id, path, "made a pool"))?
             }
         };
         let misplaced = proper_path.map(|proper| {
@@ -289,7 +383,7 @@ impl<'a> Survey<'a> {
     }
 
     fn check_overlap(&self, candidate: &Candidate, site: &Site) -> Result<(), Problem> {
-        if self.taken.contains(&site.place.device) {
+        if self.taken.is_some_and(|taken| taken.contains(&site.place.device)) {
             return Err(Problem::refused("it is on a device that holds a volume: use another path"));
         }
         for (pool, disk) in self.pools.iter().filter_map(|pool| Some((pool, pool.disk.as_ref()?))) {
@@ -311,17 +405,22 @@ impl<'a> Survey<'a> {
     }
 
     /// Lists the pools that should be at a path and are not, or else why a declared path is no pool.
-    fn report_absent(&mut self, candidate: &Candidate, problem: Option<Problem>) {
-        let is_listed = |id: &&PoolId| self.pools.iter().any(|pool| pool.id.as_ref() == Some(id));
-        let missing: Vec<_> = self.expected_at(&candidate.path).filter(|id| !is_listed(id)).collect();
+    fn report_absent(&mut self, candidate: &Candidate, problem: Option<Problem>, has_volumes: bool) {
+        let is_listed = |id: &PoolId| self.pools.iter().any(|pool| pool.id.as_ref() == Some(id));
+        let mut missing: Vec<_> = self.expected_at(&candidate.path).filter(|id| !is_listed(id)).cloned().collect();
+        // A pool that cannot be read keeps its ID and its volumes, even if no PersistentVolume names it.
+        if missing.is_empty() && problem.as_ref().is_some_and(Problem::is_unreadable) {
+            let remembered = self.memory.pools.get(&candidate.path).map(|pool| pool.id.clone());
+            missing.extend(remembered.filter(|id| !is_listed(id)));
+        }
         for id in &missing {
             let message = match problem.as_ref().filter(|problem| problem.state != PoolState::Unmounted) {
                 Some(problem) => problem.clone(),
                 None => Problem::missing(id),
             };
-            self.report(candidate, Some((*id).clone()), message);
+            self.report(candidate, Some(id.clone()), message);
         }
-        if let Some(problem) = problem.filter(|_| candidate.declared && missing.is_empty()) {
+        if let Some(problem) = problem.filter(|_| (candidate.declared || has_volumes) && missing.is_empty()) {
             self.report(candidate, None, problem);
         }
     }

@@ -8,7 +8,7 @@ use berth_shared::{
 
 use crate::{
     error::Error,
-    place::roots::CleanPath,
+    place::{Problem, roots::CleanPath},
     pool::{
         memory::{Kind, Terms},
         survey::Declaration,
@@ -20,8 +20,6 @@ use crate::{
         record::{Claim, Layout, Record},
     },
 };
-
-const MAX_POOLS: usize = 1024;
 
 fn require(holds: bool, otherwise: &'static str) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::Invalid(otherwise)) }
@@ -39,67 +37,95 @@ pub fn key(pool: &str, volume: &str) -> Result<VolumeKey, Error> {
     Ok((pool.parse()?, volume.parse()?))
 }
 
-/// A bad path is not refused here: it becomes that pool's problem, and the other pools go on.
+/// One entry that is bad, unknown or beyond the limit becomes that pool's or device's problem, and the others go on.
 pub fn configure(request: proto::ConfigureRequest) -> Result<(Declaration, Orders), Error> {
-    let lengths =
-        [request.pools.len(), request.expected_pools.len(), request.devices.len(), request.expected_devices.len()];
-    require(lengths.iter().all(|length| *length <= MAX_POOLS), "a node has at most 1024 pools and 1024 devices")?;
     let mut declaration = Declaration { cordoned: request.cordoned.into_iter().collect(), ..Declaration::default() };
-    for spec in request.pools {
-        let kind = match (proto::Layout::try_from(spec.layout), QuotaMode::try_from(spec.quota)) {
-            (Ok(proto::Layout::Image), _) => Kind::Image,
-            (Ok(proto::Layout::Dedicated), _) => Kind::Dedicated,
-            (Ok(proto::Layout::Device) | Err(_), _) | (_, Err(_)) => {
-                return Err(Error::Invalid("a pool's layout or quota mode is unknown: upgrade the agent"));
-            }
-            (_, Ok(QuotaMode::Auto)) => Kind::Directory,
-            (_, Ok(QuotaMode::Required)) => Kind::DirectoryWithQuota,
-            (_, Ok(QuotaMode::Disabled)) => Kind::DirectoryWithoutQuota,
-        };
-        let proto::PoolSpec { storage, path, require_mount, reserve_percent, overcommit_percent, .. } = spec;
-        require(is_object_name(&storage), "storage must be the name of a LocalStorage")?;
-        require(reserve_percent.is_none_or(|percent| percent < 100), "reserve_percent must be below 100")?;
-        require(
-            overcommit_percent.is_none_or(|percent| {
-                percent == 100 || percent > 100 && !matches!(kind, Kind::Image | Kind::Dedicated)
-            }),
-            "overcommit_percent must be at least 100, and 100 but for Directory",
-        )?;
-        declaration.pools.push((path, Terms { storage, require_mount, reserve_percent, overcommit_percent, kind }));
+    let refuse = |error: Error| Problem::refused(error.to_string());
+    for (position, spec) in request.pools.into_iter().enumerate() {
+        require(is_object_name(&spec.storage), "storage must be the name of a LocalStorage")?;
+        match within_limit(position).and_then(|()| terms(&spec)) {
+            Ok(terms) => declaration.pools.push((spec.path, terms)),
+            Err(error) => declaration.refused.push((spec.path, spec.storage, refuse(error))),
+        }
     }
     for pool in request.expected_pools {
         declaration.expected.entry(pool.path).or_default().insert(pool.id.parse()?);
     }
 
-    let mut orders = Orders { enrol_tokens: request.enrol_tokens.into_iter().collect(), ..Orders::default() };
-    for spec in request.devices {
+    let mut orders = Orders {
+        enrol_tokens: request.enrol_tokens.into_iter().collect(),
+        idle_volumes: request.idle_volumes.iter().map(|id| id.parse()).collect::<Result<_, _>>()?,
+        ..Orders::default()
+    };
+    for (id, size) in request.frozen_sizes {
+        orders.frozen_sizes.insert(id.parse()?, Bytes(size));
+    }
+    for (position, spec) in request.devices.into_iter().enumerate() {
         require(is_object_name(&spec.storage), "storage must be the name of a LocalStorage")?;
-        orders.cleanups.push((spec.storage.clone(), cleanup(spec.cleanup.unwrap_or_default())?));
-        orders.survey.globs.push((spec.path, spec.storage));
+        match within_limit(position).and_then(|()| cleanup(spec.cleanup.unwrap_or_default())) {
+            Ok(cleanup) => {
+                orders.survey.allow_residue.extend((!cleanup.method.zeroes()).then(|| spec.storage.clone()));
+                orders.cleanups.push((spec.storage.clone(), cleanup));
+                orders.survey.globs.push((spec.path, spec.storage));
+            }
+            Err(error) => orders.survey.refused.push((spec.path, spec.storage, refuse(error))),
+        }
     }
     for device in request.expected_devices {
         let id: PoolId = device.id.parse()?;
         let expected = orders.survey.expected.entry(id.clone()).or_default();
         (expected.path, expected.storage) = (device.path, device.storage);
-        expected.elsewhere |= device.volume.is_none();
-        let Some(volume) = device.volume else { continue };
-        expected.volumes.push(volume.id.parse()?);
-        if volume.pv_uid.is_empty() {
+        let Some(volume) = device.volume else {
+            expected.elsewhere = true;
+            expected.same_disk |= device.same_disk;
             continue;
-        }
-        let record = Record {
-            claim: volume.claim.map(claim).transpose()?,
-            pv_uid: Some(volume.pv_uid.parse()?),
-            block: device.block,
-            cleanup: cleanup(device.cleanup.unwrap_or_default())?,
-            fs_type: volume.fs_type,
-            ..Record::new(volume.id.parse()?, Layout::Device, Bytes(volume.size_bytes))
         };
+        expected.volumes.push(volume.id.parse()?);
+        expected.identifiers = device.identifiers;
+        // With no record to make, the device still counts as named.
+        let Ok(record) = device_record(volume, device.block, device.cleanup) else { continue };
         expected.adopt_token = Some(device.adopt_token).filter(|token| !token.is_empty());
         expected.bound = !device.unbound;
         orders.records.push((id, record));
     }
     Ok((declaration, orders))
+}
+
+fn within_limit(position: usize) -> Result<(), Error> {
+    require(position < proto::MAX_DECLARED_PATHS, "a node takes at most 1024 paths of each kind: use fewer, or globs")
+}
+
+fn terms(spec: &proto::PoolSpec) -> Result<Terms, Error> {
+    let kind = match (proto::Layout::try_from(spec.layout), QuotaMode::try_from(spec.quota)) {
+        (Ok(proto::Layout::Image), _) => Kind::Image,
+        (Ok(proto::Layout::Dedicated), _) => Kind::Dedicated,
+        (Ok(proto::Layout::Device) | Err(_), _) | (_, Err(_)) => {
+            return Err(Error::Invalid("its layout or quota mode is unknown: upgrade the agent"));
+        }
+        (_, Ok(QuotaMode::Auto)) => Kind::Directory,
+        (_, Ok(QuotaMode::Required)) => Kind::DirectoryWithQuota,
+        (_, Ok(QuotaMode::Disabled)) => Kind::DirectoryWithoutQuota,
+    };
+    let proto::PoolSpec { storage, require_mount, reserve_percent, overcommit_percent, .. } = spec.clone();
+    require(reserve_percent.is_none_or(|percent| percent < 100), "reserve_percent must be below 100")?;
+    require(
+        overcommit_percent
+            .is_none_or(|percent| percent == 100 || percent > 100 && !matches!(kind, Kind::Image | Kind::Dedicated)),
+        "overcommit_percent must be at least 100, and 100 but for Directory",
+    )?;
+    Ok(Terms { storage, require_mount, reserve_percent, overcommit_percent, kind })
+}
+
+/// The record that a device's PersistentVolume stands for.
+fn device_record(volume: proto::Volume, block: bool, settings: Option<proto::Cleanup>) -> Result<Record, Error> {
+    Ok(Record {
+        claim: volume.claim.map(claim).transpose()?,
+        pv_uid: Some(volume.pv_uid.parse()?),
+        block,
+        cleanup: cleanup(settings.unwrap_or_default())?,
+        fs_type: volume.fs_type,
+        ..Record::new(volume.id.parse()?, Layout::Device, Bytes(volume.size_bytes))
+    })
 }
 
 fn claim(proto::Claim { namespace, name, uid }: proto::Claim) -> Result<Claim, Error> {

@@ -16,6 +16,8 @@ use tonic::{Code, Request, Response, Status};
 use super::requests;
 use crate::{
     error::{Error, Step},
+    heartbeat::{self, Heartbeat},
+    host::mounts::DeviceNumber,
     metrics::Metrics,
     upkeep::surveyor::Surveyor,
     volume::Volumes,
@@ -38,12 +40,22 @@ pub struct Service {
 type Reply<T> = Result<Response<T>, Status>;
 pub type Streamed<T> = BoxStream<'static, Result<T, Status>>;
 
+/// Tells a call's thread when nobody waits for its result any more.
+struct AbandonOnDrop(Arc<Heartbeat>);
+
+impl Drop for AbandonOnDrop {
+    fn drop(&mut self) {
+        self.0.abandon();
+    }
+}
+
 impl Service {
-    /// Runs a changing call on a thread of its own, where it finishes even if the caller leaves.
+    /// Runs a changing call on a thread of its own. Once it has begun, it finishes even if the caller leaves.
     async fn change<T: Send + 'static>(
         &self,
         method: &'static str,
         node: String,
+        pool_id: String,
         work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
     ) -> Reply<T> {
         let (service, started) = (self.clone(), Instant::now());
@@ -51,12 +63,39 @@ impl Service {
             Err(Error::ReadOnly)
         } else if node != self.node {
             Err(Error::WrongNode { this: self.node.clone(), meant: node })
+        } else if let Some(disk) = self.disk_of(&pool_id) {
+            tokio::select! {
+                biased;
+                hung = self.volumes.watchdog.until_hung(disk) => Err(hung.into()),
+                result = self.run_on(disk, move || work(&service)) => result,
+            }
         } else {
+            // A call for a pool that is not ready fails before it touches a disk.
             self.calls.spawn_blocking(move || work(&service)).await.step("run the call").flatten()
         };
         let reply = result.map(Response::new).map_err(Status::from);
         self.metrics.call(method, reply.as_ref().map_or_else(Status::code, |_| Code::Ok), started);
         reply
+    }
+
+    fn disk_of(&self, pool_id: &str) -> Option<DeviceNumber> {
+        Some(self.volumes.inventory.lock().ready_pool(&pool_id.parse().ok()?).ok()?.disk())
+    }
+
+    /// Runs work as one of the bounded number of calls on a disk.
+    async fn run_on<T: Send + 'static>(
+        &self,
+        disk: DeviceNumber,
+        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let permit = self.volumes.watchdog.calls(disk).acquire_owned().await;
+        let watch = self.volumes.watchdog.watch(disk);
+        let _abandon = AbandonOnDrop(watch.heartbeat.clone());
+        let call = self.calls.spawn_blocking(move || {
+            let _permit = permit;
+            watch.run(work)
+        });
+        call.await.step("run the call")?
     }
 
     fn revision(&self) -> u64 {
@@ -83,6 +122,10 @@ impl Provisioner for Service {
         info.pools.retain(|pool| passes(&pool_id, &pool.id));
         info.devices.retain(|device| passes(&pool_id, &device.id));
         info.volumes.retain(|volume| passes(&pool_id, &volume.pool_id) && passes(&volume_id, &volume.id));
+        for volume in &mut info.volumes {
+            let has_link = matches!(volume.layout(), proto::Layout::Image | proto::Layout::Device);
+            volume.unlinked = has_link && volume.id.parse().is_ok_and(|id| self.volumes.links.target(&id).is_none());
+        }
         Ok(Response::new(info))
     }
 
@@ -104,7 +147,7 @@ impl Provisioner for Service {
 
     async fn configure(&self, request: Request<proto::ConfigureRequest>) -> Reply<proto::ConfigureResponse> {
         let request = request.into_inner();
-        self.change("Configure", request.node.clone(), |service| {
+        self.change("Configure", request.node.clone(), String::new(), |service| {
             service.surveyor.survey(Some(requests::configure(request)?))?;
             Ok(proto::ConfigureResponse { revision: service.revision() })
         })
@@ -113,7 +156,7 @@ impl Provisioner for Service {
 
     async fn prepare(&self, request: Request<proto::PrepareRequest>) -> Reply<proto::PrepareResponse> {
         let request = request.into_inner();
-        self.change("Prepare", request.node.clone(), |service| {
+        self.change("Prepare", request.node.clone(), request.pool_id.clone(), |service| {
             let (pool, record, permissions) = requests::prepare(request)?;
             let volume = service.volumes.prepare(pool, record, permissions)?;
             Ok(proto::PrepareResponse { volume: Some(volume), revision: service.revision() })
@@ -123,7 +166,7 @@ impl Provisioner for Service {
 
     async fn commit(&self, request: Request<proto::CommitRequest>) -> Reply<proto::CommitResponse> {
         let proto::CommitRequest { node, pool_id, volume_id, pv_uid, previous_pv_uid, claim } = request.into_inner();
-        self.change("Commit", node, move |service| {
+        self.change("Commit", node, pool_id.clone(), move |service| {
             let (key, adoption) = (requests::key(&pool_id, &volume_id)?, requests::adoption(&previous_pv_uid, claim)?);
             let volume = service.volumes.commit(&key, pv_uid.parse()?, adoption)?;
             Ok(proto::CommitResponse { volume: Some(volume), revision: service.revision() })
@@ -133,11 +176,11 @@ impl Provisioner for Service {
 
     async fn import(&self, request: Request<proto::ImportRequest>) -> Reply<proto::ImportResponse> {
         let request = request.into_inner();
-        self.change("Import", request.node.clone(), |service| {
+        self.change("Import", request.node.clone(), request.pool_id.clone(), |service| {
             let (pool, record) = requests::import(request)?;
             if pool.is_import() {
                 service.volumes.import_disk(&pool, record)?;
-                service.surveyor.survey(None)?;
+                heartbeat::pause(|| service.surveyor.survey(None))?;
             } else {
                 service.volumes.import(pool, record)?;
             }
@@ -148,7 +191,7 @@ impl Provisioner for Service {
 
     async fn disown(&self, request: Request<proto::DisownRequest>) -> Reply<proto::DisownResponse> {
         let proto::DisownRequest { node, pool_id, volume_id, pv_uid } = request.into_inner();
-        self.change("Disown", node, move |service| {
+        self.change("Disown", node, pool_id.clone(), move |service| {
             service.volumes.disown(&requests::key(&pool_id, &volume_id)?, &pv_uid.parse()?)?;
             Ok(proto::DisownResponse { revision: service.revision() })
         })
@@ -158,7 +201,7 @@ impl Provisioner for Service {
     async fn expand(&self, request: Request<proto::ExpandRequest>) -> Reply<proto::ExpandResponse> {
         let proto::ExpandRequest { node, pool_id, volume_id, pv_uid, size_bytes, grow_filesystem } =
             request.into_inner();
-        self.change("Expand", node, move |service| {
+        self.change("Expand", node, pool_id.clone(), move |service| {
             let (volume, user) = service.volumes.expand(
                 &requests::key(&pool_id, &volume_id)?,
                 &pv_uid.parse()?,
@@ -175,12 +218,14 @@ impl Provisioner for Service {
     }
 
     async fn clean(&self, request: Request<proto::CleanRequest>) -> Reply<Self::CleanStream> {
-        let proto::CleanRequest { node, pool_id, volume_id, condition, cleanup } = request.into_inner();
-        self.change("Clean", node, move |service| {
+        let proto::CleanRequest { node, pool_id, volume_id, condition, cleanup, keep_stronger_method } =
+            request.into_inner();
+        self.change("Clean", node, pool_id.clone(), move |service| {
             let mut wipe = service.wipes.clean(
                 &requests::key(&pool_id, &volume_id)?,
                 requests::owner(condition)?,
                 cleanup.map(requests::cleanup).transpose()?,
+                keep_stronger_method,
             )?;
             wipe.mark_changed();
             Ok(service.until_stopped(stream::unfold(Some(wipe), async |wipe| {

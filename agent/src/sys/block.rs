@@ -18,6 +18,8 @@ use rustix::ioctl::{Getter, Setter, ioctl};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     Read,
+    /// Past the page cache.
+    DirectRead,
     /// Fails while anything has mounted or claimed the device or one of its partitions, in any namespace.
     Claim,
     /// The same, for direct writing.
@@ -60,6 +62,7 @@ impl Block {
     pub fn open(path: &Path, number: u64, access: Access) -> io::Result<Self> {
         let flags = match access {
             Access::Read => 0,
+            Access::DirectRead => libc::O_DIRECT,
             Access::Claim => libc::O_EXCL,
             Access::Wipe => libc::O_EXCL | libc::O_DIRECT,
         };
@@ -69,6 +72,13 @@ impl Block {
             return Err(io::Error::other(format!("{} is now another device", path.display())));
         }
         Ok(Self(file))
+    }
+
+    /// Reads the device's first 4 KiB, and drops them.
+    pub fn read_start(&self) -> io::Result<()> {
+        #[repr(align(4096))]
+        struct Aligned([u8; 4096]);
+        self.read_at(&mut Aligned([0; 4096]).0, 0)
     }
 
     pub fn size(&self) -> io::Result<u64> {

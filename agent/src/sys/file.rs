@@ -45,6 +45,7 @@ pub fn unshared_bytes(file: impl AsFd) -> io::Result<u64> {
         let mut map = ExtentMap { start, length: u64::MAX - start, capacity: 32, ..Default::default() };
         // SAFETY: the kernel writes the header and at most `capacity` extents, which `map` has room for.
         unsafe { ioctl(&file, Updater::<FS_IOC_FIEMAP, ExtentMap>::new(&mut map)) }?;
+        crate::heartbeat::beat();
         let extents = || map.extents.iter().take(map.mapped as usize);
         bytes +=
             extents().filter(|extent| extent.flags & ENCODED_OR_SHARED == 0).map(|extent| extent.length).sum::<u64>();

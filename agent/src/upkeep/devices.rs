@@ -1,20 +1,23 @@
-//! What follows from the controller's word on devices: making lost records anew, adopting, enrolling, and keeping links true.
+//! What follows from the controller's word on devices: making lost records anew, adopting, and enrolling.
 
-use std::{collections::BTreeSet, ffi::CString, io, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::CString,
+    io,
+};
 
 use berth_shared::{
+    bytes::Bytes,
     ids::{PoolId, VolumeId},
-    proto,
 };
 
 use crate::{
-    device::{Device, records::volumes_in},
+    device::records::{record_identifiers, volumes_in},
     fs::{Dir, remove::remove},
     pool::{Pool, devices as survey},
     volume::{
         Volumes,
         cleanup::Cleanup,
-        image,
         record::{Layout, Record},
     },
 };
@@ -27,6 +30,8 @@ pub struct Orders {
     /// How each LocalStorage wipes.
     pub cleanups: Vec<(String, Cleanup)>,
     pub enrol_tokens: BTreeSet<String>,
+    pub idle_volumes: BTreeSet<VolumeId>,
+    pub frozen_sizes: BTreeMap<VolumeId, Bytes>,
 }
 
 impl Orders {
@@ -43,13 +48,14 @@ impl Orders {
 pub fn adopt(volumes: &Volumes, orders: &Orders, pools: &[Pool]) {
     let devices = || pools.iter().filter_map(|pool| pool.device.as_ref()).filter(|device| !device.named_elsewhere);
     for (id, record, expected) in orders.undisputed().filter(|(.., expected)| expected.adopt_token.is_some()) {
-        if !devices().any(|device| device.id() == *id && device.adopt_token == expected.adopt_token) {
+        let Some(device) = devices().find(|device| device.id == *id && device.adopt_token == expected.adopt_token)
+        else {
             continue;
-        }
+        };
         let fill = |folder: &Dir| record.write(&folder.ensure_child(record.id.as_str(), 0o700)?);
         let adopted = volumes.records.folder(id).and_then(|folder| match folder {
             Some(folder) => fill(&folder).and_then(|()| folder.sync()),
-            None => volumes.records.create_folder(id, fill),
+            None => volumes.records.create_folder(id, &device.identifiers, fill),
         });
         match adopted {
             Ok(()) => volumes.changed.notify_one(),
@@ -58,22 +64,36 @@ pub fn adopt(volumes: &Volumes, orders: &Orders, pools: &[Pool]) {
     }
 }
 
-/// Drops what this node knows of each device that only another node's PersistentVolume names. The device has had a life
+/// Records the identifiers of the devices that were recorded without them, or that now show more.
+pub fn complete_identifiers(volumes: &Volumes, pools: &[Pool]) {
+    for device in pools.iter().filter(|pool| pool.problem.is_none()).filter_map(|pool| pool.device.as_ref()) {
+        let folder = volumes.records.folder(&device.id);
+        let recorded =
+            folder.and_then(|folder| folder.map(|folder| record_identifiers(&folder, &device.identifiers)).transpose());
+        if let Err(error) = recorded {
+            tracing::warn!(device = %device.id, %error, "cannot record the device's identifiers");
+        }
+    }
+}
+
+/// Drops what this node knows of each disk that surely holds only another node's PersistentVolume. It has had a life
 /// elsewhere, so an old record must neither wipe it nor hand it on. Its content is then left alone like any other.
-pub fn void_records(volumes: &Volumes, pools: &[Pool]) {
+pub fn void_records(volumes: &std::sync::Arc<Volumes>, pools: &[Pool]) {
     let devices = pools.iter().filter_map(|pool| pool.device.as_ref());
-    for device in devices.filter(|device| device.named_elsewhere && device.named_for.is_empty()).map(Device::id) {
+    for device in devices.filter(|device| device.used_elsewhere && device.named_for.is_empty()) {
+        let (device, number) = (device.id.clone(), device.number);
         let void = || -> io::Result<()> {
             let Some(folder) = volumes.records.folder(&device)? else { return Ok(()) };
-            volumes.records.set_residue(&device, false)?;
+            volumes.records.set_residue(&device, None)?;
             for id in volumes_in(&folder)? {
-                let turn = volumes.turn(&id);
+                let Some(turn) = volumes.turns.try_take(&device, &id) else { continue };
                 if let Some(_locked) = folder.child(id.as_str())?.filter(|own| own.try_lock().unwrap_or(false)) {
                     remove(&folder, &CString::new(id.as_str())?, &Default::default()).and_then(|()| folder.sync())?;
                     tracing::warn!(%device, volume = %id, "dropped the record, since another node has used the device");
                 }
                 drop(turn);
-                volumes.reread(&(device.clone(), id)).ok();
+                let (own, key) = (volumes.clone(), (device.clone(), id));
+                volumes.watchdog.run(number, move || own.reread(&key).ok()).ok();
             }
             Ok(())
         };
@@ -83,12 +103,12 @@ pub fn void_records(volumes: &Volumes, pools: &[Pool]) {
 
 /// After a reinstall a node has no records. Where exactly one PersistentVolume names a device, it is the truth.
 pub fn restore_records(volumes: &Volumes, orders: &Orders) {
-    for (id, record, _) in orders.undisputed().filter(|(.., expected)| expected.bound && !expected.elsewhere) {
+    for (id, record, expected) in orders.undisputed().filter(|(.., expected)| expected.bound && !expected.elsewhere) {
         let restore = || -> io::Result<()> {
             if volumes.records.folder(id)?.is_none() {
-                volumes
-                    .records
-                    .create_folder(id, |folder| record.write(&folder.ensure_child(record.id.as_str(), 0o700)?))?;
+                volumes.records.create_folder(id, &expected.identifiers, |folder| {
+                    record.write(&folder.ensure_child(record.id.as_str(), 0o700)?)
+                })?;
                 tracing::info!(device = %id, volume = %record.id, "made the record anew from its PersistentVolume");
             }
             Ok(())
@@ -97,25 +117,27 @@ pub fn restore_records(volumes: &Volumes, orders: &Orders) {
     }
 }
 
-/// Starts the wipe of each device whose token an admin has given. Its old content becomes a volume that is being wiped.
+/// Starts the wipe of each device whose token an admin has given, or that needs zeroing after a weaker wipe. Its old
+/// content becomes a volume that is being wiped. A token that matches no device lapses, so that it cannot match later.
 pub fn enrol(volumes: &Volumes, orders: &Orders, pools: &[Pool]) {
+    let mut unmatched: BTreeSet<_> = orders.enrol_tokens.iter().filter(|token| token.len() <= 64).collect();
     for (pool, device) in pools.iter().filter_map(|pool| Some((pool, pool.device.as_ref()?))) {
-        let Some(token) = device.enrol_token.as_ref().filter(|token| orders.enrol_tokens.contains(*token)) else {
+        let token = device.enrol_token.as_ref().filter(|token| unmatched.remove(token));
+        if token.is_none() && !(device.needs_zeroing && pool.offered) {
             continue;
-        };
-        let cleanup =
-            orders.cleanups.iter().find(|(storage, _)| *storage == pool.storage).map(|(_, cleanup)| cleanup.clone());
+        }
+        let Some((_, cleanup)) = orders.cleanups.iter().find(|(storage, _)| *storage == pool.storage) else { continue };
         let record = Record {
             block: true,
-            cleanup: Cleanup { by_job: false, ..cleanup.unwrap_or_default() },
+            cleanup: Cleanup { by_job: false, ..cleanup.clone() },
             enrolment: true,
             wiping: true,
-            ..Record::new(VolumeId::for_enrolment(&device.id()), Layout::Device, device.size)
+            ..Record::new(VolumeId::for_enrolment(&device.id), Layout::Device, device.size)
         };
         // The token is spent first. After a crash here the admin gives the next one, and no token works twice.
         let start = || -> io::Result<()> {
-            volumes.records.note_enrolment(&device.id(), token)?;
-            let folder = volumes.records.ensure_folder(&device.id())?;
+            token.map(|token| volumes.records.note_enrolment(device, token)).transpose()?;
+            let folder = volumes.records.ensure_folder_of(device)?;
             record.write(&folder.ensure_child(record.id.as_str(), 0o700)?).and_then(|()| folder.sync())
         };
         match start() {
@@ -126,38 +148,7 @@ pub fn enrol(volumes: &Volumes, orders: &Orders, pools: &[Pool]) {
             Err(error) => tracing::warn!(device = device.name, %error, "cannot enrol the device"),
         }
     }
-}
-
-/// Removes each link that no longer leads to its volume's device, and makes those that are missing.
-pub fn mend_links(volumes: &Volumes, pools: &[Pool]) -> io::Result<()> {
-    let devices = || pools.iter().filter(|pool| pool.problem.is_none()).filter_map(|pool| pool.device.as_ref());
-    let is_true = |id: &VolumeId| {
-        let target = volumes.links.target(id);
-        let leads_home =
-            |device: &Device| target == Some(device.host_path()) && volumes.inventory.lock().has(&device.id(), id);
-        devices().any(leads_home)
-            || target
-                .as_deref()
-                .and_then(Path::file_name)
-                .is_some_and(|name| image::is_behind(&name.to_string_lossy(), id).unwrap_or(false))
-    };
-    for id in volumes.links.list()?.into_iter().filter(|id| !is_true(id)) {
-        // An operation may have been under way.
-        let _turn = volumes.turn(&id);
-        if volumes.links.target(&id).is_some() && !is_true(&id) {
-            tracing::warn!(volume = %id, "its link no longer leads to its device, and is removed");
-            volumes.links.withdraw(&id)?;
-        }
+    if let Err(error) = volumes.records.lapse(unmatched.into_iter()) {
+        tracing::warn!(%error, "cannot record the enrolment tokens that match no device");
     }
-    for pool in pools.iter().filter(|pool| pool.problem.is_none()).filter_map(|pool| pool.id.as_ref()) {
-        let linked = volumes
-            .inventory
-            .lock()
-            .select(pool, |volume| matches!(volume.layout(), proto::Layout::Device | proto::Layout::Image));
-        for (id, _) in linked.into_iter().filter(|(id, _)| volumes.links.target(id).is_none()) {
-            // If this fails, the device has changed again, and another survey is due.
-            volumes.reread(&(pool.clone(), id)).ok();
-        }
-    }
-    Ok(())
 }

@@ -12,42 +12,59 @@ use berth_shared::{
     proto::{Layout, volume::Quota},
     text,
 };
-use tokio::{task::spawn_blocking, time::sleep};
+use parking_lot::Mutex;
+use tokio::time::sleep;
 
 use super::PERIOD;
 use crate::{
     error::{Error, Step},
+    heartbeat,
     host::mounts::DeviceNumber,
     inventory::ReadyPool,
     pool::space::Usage,
     volume::{Volumes, directory, image},
 };
 
-/// After walking, rest this many times as long.
+/// After walking a filesystem, leave it alone for this many times as long as that took, not counting stalls.
 const REST_FACTOR: u32 = 100;
 
 const MAX_AGE: Duration = Duration::from_secs(3600);
 
-/// Measures until dropped. A filesystem is walked when its used space has moved by a MiB, or a
-/// pool was read anew, and otherwise hourly.
+/// A filesystem's last measurement.
+struct Measured {
+    used: Bytes,
+    /// The inventory's count of readings at that time.
+    readings: u64,
+    at: Instant,
+    rests_until: Instant,
+}
+
+/// Measures until dropped, each filesystem on a thread of its own. One is walked when its used space has moved by a
+/// MiB, or a pool was read anew, and otherwise hourly.
 pub async fn run(volumes: Arc<Volumes>) -> Result<(), Error> {
-    let mut measured: HashMap<DeviceNumber, (Bytes, u64, Instant)> = HashMap::new();
-    loop {
-        let (started, readings) = (Instant::now(), volumes.inventory.lock().readings);
+    let measured = Arc::new(Mutex::new(HashMap::<DeviceNumber, Measured>::new()));
+    while !volumes.stopping.is_cancelled() {
+        let readings = volumes.inventory.lock().readings;
         for (device, (usage, pools)) in filesystems(&volumes) {
-            if measured.get(&device).is_some_and(|(used, reading, at)| {
-                used.0.abs_diff(usage.used.0) < Bytes::mib(1).0 && *reading == readings && at.elapsed() < MAX_AGE
-            }) {
+            let is_current = |last: &Measured| {
+                let has_moved = last.used.0.abs_diff(usage.used.0) >= Bytes::mib(1).0;
+                !has_moved && last.readings == readings && last.at.elapsed() < MAX_AGE
+            };
+            if measured.lock().get(&device).is_some_and(|last| is_current(last) || last.rests_until > Instant::now()) {
                 continue;
             }
-            let volumes = volumes.clone();
-            match spawn_blocking(move || measure(&volumes, device, &pools)).await.step("run a measurement")? {
-                Ok(()) => drop(measured.insert(device, (usage.used, readings, started))),
+            let (own, measured, at) = (volumes.clone(), measured.clone(), Instant::now());
+            volumes.watchdog.start_job(device, "measure", false, move || match measure(&own, device, &pools) {
+                Ok(()) => {
+                    let rests_until = Instant::now() + heartbeat::busy_time() * REST_FACTOR;
+                    measured.lock().insert(device, Measured { used: usage.used, readings, at, rests_until });
+                }
                 Err(error) => tracing::debug!(%device, error = text::chain(&error), "cannot measure the volumes"),
-            }
+            });
         }
-        sleep(PERIOD.max(started.elapsed() * REST_FACTOR)).await;
+        sleep(PERIOD).await;
     }
+    std::future::pending().await
 }
 
 fn filesystems(volumes: &Volumes) -> BTreeMap<DeviceNumber, (Usage, Vec<ReadyPool>)> {
@@ -67,11 +84,7 @@ fn measure(volumes: &Volumes, device: DeviceNumber, pools: &[ReadyPool]) -> Resu
         let (dir, top) = (volumes.open(pool)?, volumes.top(pool)?);
         let committed = volumes.inventory.lock().select(&pool.id, |_| true);
         for (id, volume) in committed {
-            let folder = match dir.child(id.as_str()) {
-                // An admin has removed it.
-                Ok(None) => volumes.reread(&(pool.id.clone(), id.clone())).map(|()| None)?,
-                folder => folder.ok().flatten(),
-            };
+            let folder = dir.child(id.as_str()).ok().flatten();
             if volume.layout() == Layout::Image {
                 if let Some(Err(error)) =
                     folder.and_then(|folder| folder.child(directory::DATA).ok()?).map(|data| image::mend(&data))

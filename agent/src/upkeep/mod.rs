@@ -1,9 +1,11 @@
 //! What the agent does unasked: keeping the inventory true to the disks.
 
 pub mod devices;
+mod health;
+mod links;
 pub mod measure;
 pub mod surveyor;
-pub mod usage;
+mod usage;
 
 use std::time::Duration;
 

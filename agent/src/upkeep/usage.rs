@@ -1,47 +1,32 @@
 //! Reading what volumes hold from their quotas and filesystems, which is cheap. `measure` walks the rest.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use berth_shared::{
     bytes::Bytes,
     proto::{self, Layout, volume},
 };
 use rustix::fs::{AtFlags, CWD, StatVfs, StatxAttributes, StatxFlags, fstatvfs, statvfs, statx};
-use tokio::{task::spawn_blocking, time::sleep};
 
-use super::PERIOD;
 use crate::{
-    error::{Error, Step},
     fs::Dir,
+    heartbeat,
     inventory::{Backing, ReadyPool},
     pool::quota::Quota,
-    volume::{Volumes, image},
+    volume::Volumes,
 };
 
 /// Where the kubelet mounts the filesystems of devices, below its own folder.
 const KUBELET_MOUNTS: &str = "plugins/kubernetes.io/local-volume/mounts";
 
-/// Reads until dropped.
-pub async fn run(volumes: Arc<Volumes>) -> Result<(), Error> {
-    loop {
-        let volumes = volumes.clone();
-        spawn_blocking(move || read_all(&volumes)).await.step("read the volumes' usage")?;
-        sleep(PERIOD).await;
-    }
-}
-
-fn read_all(volumes: &Volumes) {
-    image::remove_idle(&volumes.host.dev).ok();
-    let pools = volumes.inventory.lock().pools().to_vec();
-    for pool in pools.iter().filter(|pool| pool.problem.is_none()).filter_map(ReadyPool::of) {
-        let counted = volumes.inventory.lock().select(&pool.id, |volume| volume.size_enforced);
-        let dir = (!counted.is_empty() && matches!(pool.backing, Backing::Folder(_)))
-            .then(|| volumes.top(&pool).ok())
-            .flatten();
-        for (id, volume) in counted {
-            if let Some((bytes, inodes)) = read(&volume, dir.as_ref(), &volumes.host.kubelet_dir) {
-                volumes.inventory.lock().set_used(&pool.id, &id, Some(bytes), inodes);
-            }
+pub fn update(volumes: &Volumes, pool: &ReadyPool) {
+    let counted = volumes.inventory.lock().select(&pool.id, |volume| volume.size_enforced);
+    let needs_top = !counted.is_empty() && matches!(pool.backing, Backing::Folder(_));
+    let top = if needs_top { volumes.top(pool).ok() } else { None };
+    for (id, volume) in counted {
+        // A tenant can keep its own filesystem busy, which says nothing of the pool's disk.
+        if let Some((bytes, inodes)) = heartbeat::pause(|| read(&volume, top.as_ref(), &volumes.host.kubelet_dir)) {
+            volumes.inventory.lock().set_used(&pool.id, &id, Some(bytes), inodes);
         }
     }
 }

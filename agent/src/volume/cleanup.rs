@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use berth_shared::proto::{self, CleanupMethod};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +45,22 @@ impl Method {
             Self::Discard => "Discard",
             Self::Signatures => "Signatures",
         }
+    }
+
+    /// Whether a device reads as zeroes afterwards.
+    pub fn zeroes(&self) -> bool {
+        matches!(self, Self::Auto | Self::Shred { .. })
+    }
+
+    pub fn strength_on_device(&self) -> (u8, u32) {
+        let (method, passes) = match self {
+            Self::Auto => (CleanupMethod::Auto, 0),
+            Self::Script { .. } => (CleanupMethod::Script, 0),
+            Self::Shred { passes } => (CleanupMethod::Shred, *passes),
+            Self::Discard => (CleanupMethod::Discard, 0),
+            Self::Signatures => (CleanupMethod::Signatures, 0),
+        };
+        proto::Cleanup { method: method.into(), passes, ..Default::default() }.strength_on_device()
     }
 
     pub fn suits_files(&self) -> bool {

@@ -4,49 +4,73 @@
 //! device is which.
 
 use std::{
+    collections::HashMap,
     fs, io,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use berth_shared::{crash, ids::VolumeId};
+use parking_lot::Mutex;
 
 use crate::device::Device;
 
-pub struct Links(pub PathBuf);
+/// How long a link stays away once it was removed. The kubelet takes a link that is gone during its `blkid` for a blank
+/// device, and would format the volume if the link were back for its `mkfs`.
+const STAYS_AWAY: Duration = Duration::from_secs(5);
+
+pub struct Links {
+    pub folder: PathBuf,
+    /// When each link was last removed, for those that must still stay away. Locked for every change to a link.
+    withdrawn: Mutex<HashMap<VolumeId, Instant>>,
+}
 
 impl Links {
     pub fn create(run_dir: &Path) -> io::Result<Self> {
-        let links = run_dir.join("volumes");
-        fs::create_dir_all(&links).map(|()| Self(links))
+        let folder = run_dir.join("volumes");
+        fs::create_dir_all(&folder).map(|()| Self { folder, withdrawn: Mutex::default() })
     }
 
     pub fn path(&self, id: &VolumeId) -> PathBuf {
-        self.0.join(id.as_str())
+        self.folder.join(id.as_str())
     }
 
     pub fn target(&self, id: &VolumeId) -> Option<PathBuf> {
         fs::read_link(self.path(id)).ok()
     }
 
+    /// Whether the link was removed too recently for the agent to make it again unasked.
+    pub fn must_stay_away(&self, id: &VolumeId) -> bool {
+        self.withdrawn.lock().get(id).is_some_and(|at| at.elapsed() < STAYS_AWAY)
+    }
+
     /// The caller has just checked the device's identity.
     pub fn publish(&self, id: &VolumeId, device: &Device) -> io::Result<()> {
+        self.withdraw_if(id, |target| target != device.host_path())?;
+        let _changing = self.withdrawn.lock();
         if self.target(id) == Some(device.host_path()) {
             return Ok(());
         }
-        self.withdraw(id)?;
         symlink(device.host_path(), self.path(id)).map(|()| crash::point("made a link"))
     }
 
-    pub fn withdraw(&self, id: &VolumeId) -> io::Result<()> {
-        match fs::remove_file(self.path(id)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            other => other.map(|()| crash::point("removed a link")),
+    /// Removes the link if its target passes a test, and returns whether it did.
+    pub fn withdraw_if(&self, id: &VolumeId, test: impl FnOnce(&Path) -> bool) -> io::Result<bool> {
+        let mut withdrawn = self.withdrawn.lock();
+        match fs::read_link(self.path(id)) {
+            Ok(target) if test(&target) => fs::remove_file(self.path(id))?,
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => return Ok(false),
         }
+        crash::point("removed a link");
+        withdrawn.retain(|_, at| at.elapsed() < STAYS_AWAY);
+        withdrawn.insert(id.clone(), Instant::now());
+        Ok(true)
     }
 
     pub fn list(&self) -> io::Result<Vec<VolumeId>> {
-        let entries = fs::read_dir(&self.0)?.collect::<io::Result<Vec<_>>>()?;
+        let entries = fs::read_dir(&self.folder)?.collect::<io::Result<Vec<_>>>()?;
         Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
     }
 }

@@ -11,6 +11,7 @@ use tokio::sync::Semaphore;
 
 use crate::fs::{
     Dir,
+    remove::make_writable,
     walk::{Visitor, walk},
 };
 
@@ -32,7 +33,15 @@ pub fn publish(folder: &Dir) -> io::Result<()> {
 pub fn withdraw(folder: &Dir) -> io::Result<()> {
     let trash = TRASH.to_string_lossy();
     folder.rename(STAGED, &trash)?;
-    folder.rename(DATA, &trash)
+    match folder.rename(DATA, &trash) {
+        // The tenant has made it immutable or read-only.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::EROFS)) => {
+            let data = folder.child(DATA)?.ok_or(error)?;
+            make_writable(&data, &data.stat()?)?;
+            folder.rename(DATA, &trash)
+        }
+        renamed => renamed,
+    }
 }
 
 /// What a volume's data takes.

@@ -3,7 +3,7 @@
 //! The space is reserved, then the record is written, and then the new size takes effect. Repeating the call after a
 //! crash does what is left.
 
-use std::{io, process::Command};
+use std::{io, os::unix::process::CommandExt, process::Command};
 
 use berth_shared::{bytes::Bytes, ids::Uid, proto};
 
@@ -18,6 +18,7 @@ use crate::{
     device::{Device, probe, topology::Topology},
     error::{Error, Step},
     fs::Dir,
+    heartbeat,
 };
 
 impl Volumes {
@@ -46,6 +47,9 @@ impl Volumes {
 
             let device = slot.publish(&folder, &record).step("give the volume its size")?;
             let user = match device.filter(|_| !record.block) {
+                Some(_) if grow_filesystem && self.stopping.is_cancelled() => {
+                    return Err(Error::Busy("the agent is stopping"));
+                }
                 Some(device) if grow_filesystem => self.grow_filesystem(&device).step("grow the filesystem")?,
                 None if grow_filesystem => {
                     return Err(Error::Invalid("only a Filesystem volume on a device has a filesystem to grow"));
@@ -59,6 +63,7 @@ impl Volumes {
     fn grow(&self, slot: &Slot, folder: &Dir, record: Record, wanted: Bytes) -> Result<Record, Error> {
         let usage = || slot.usage().step("read the free space");
         let before = usage()?;
+        self.check_owner(slot).step("grow the volume")?;
         let extra =
             self.inventory.lock().hold_growth(slot.pool, record.layout.into(), record.size_bytes, wanted, before)?;
         let grown = Record { size_bytes: record.size_bytes + extra, ..record };
@@ -79,6 +84,7 @@ impl Volumes {
     }
 
     /// Grows an unmounted ext4. Both programs open the device exclusively, so no mount can overlap with them.
+    /// Interrupting them can damage the filesystem, so a stop waits for this call, and its signal does not reach them.
     fn grow_filesystem(&self, device: &Device) -> io::Result<Option<String>> {
         let (dev, node) = (&self.host.dev, self.host.dev.node(&device.name));
         if let Some(user) = probe::user_of(dev, device, &Topology::read(dev)?, &self.host.mounts()?)? {
@@ -92,7 +98,7 @@ impl Volumes {
         }
         // e2fsck's status 1 says that it has made safe repairs.
         for (program, options, worst) in [("e2fsck", &["-f", "-p"][..], 1), ("resize2fs", &[], 0)] {
-            let output = Command::new(program).args(options).arg(&node).output()?;
+            let output = heartbeat::pause(|| Command::new(program).args(options).arg(&node).process_group(0).output())?;
             if output.status.code().is_none_or(|code| code > worst) {
                 let words = [output.stderr, output.stdout].concat();
                 return Err(io::Error::other(format!(

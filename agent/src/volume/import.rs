@@ -11,7 +11,6 @@ use berth_shared::{
     ids::{PoolId, Uid},
     proto,
 };
-use parking_lot::Mutex;
 
 use super::{
     VolumeKey, Volumes,
@@ -22,20 +21,17 @@ use super::{
 use crate::{
     device::records::volumes_in,
     error::{Error, Step},
-    fs::Dir,
+    fs::{Dir, remove::make_writable},
     inventory::Backing,
-    place::ID_FILE,
+    place::{ID_FILE, Problem},
     pool::{
         Pool,
-        identity::{self, VOLUMES, mark_of, set_mark},
+        identity::{VOLUMES, mark_of, set_mark},
     },
 };
 
 pub const NO_RECORD: &str = "it is an imported volume, and the agent has lost its record: annotate its \
                              PersistentVolume with storage.berth.dev/import=Wanted";
-
-/// Checking for overlap and recording are one step.
-static IMPORTING: Mutex<()> = Mutex::new(());
 
 fn require(holds: bool, otherwise: &str) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::NotImportable(otherwise.into())) }
@@ -50,7 +46,8 @@ fn mark(dir: &Dir, record: &Record) -> Result<(), Error> {
 impl Volumes {
     /// A directory in a pool, or a device.
     pub fn import(&self, pool: PoolId, mut record: Record) -> Result<(), Error> {
-        let _alone = IMPORTING.lock();
+        // Checking for overlap and recording are one step.
+        let _alone = self.turns.take(&pool, None)?;
         self.with_slot(&(pool, record.id.clone()), |slot| {
             if let Some((_, recorded)) = slot.read()? {
                 // Under another UID it stays as it is, for an adoption.
@@ -93,13 +90,16 @@ impl Volumes {
 
     /// A mounted disk, which its PersistentVolume already names by the ID that the mark gives it.
     pub fn import_disk(&self, id: &PoolId, record: Record) -> Result<(), Error> {
-        let _turn = self.turn(&record.id);
+        let _turn = self.turns.take(id, Some(&record.id))?;
         let listed = self.inventory.lock().pools().iter().find(|pool| pool.id.as_ref() == Some(id)).cloned();
         let pool =
             listed.filter(|pool| pool.layout == proto::Layout::Dedicated && *id == PoolId::for_import(&record.id));
         let undeclared = "no LocalStorage of the layout Dedicated declares its mount point. If it is a block device, \
                           undo the import and repeat it with --devices";
-        let Some(Pool { path, .. }) = pool else { return require(false, undeclared) };
+        let Some(Pool { path, problem, .. }) = pool else { return require(false, undeclared) };
+        if let Some(Problem { state: proto::PoolState::Hung, message, .. }) = problem {
+            return Err(Error::PoolUnusable { path, problem: message });
+        }
         let mounts = self.host.mounts().step("read the host's mounts")?;
         let mount = mounts.covering(path.as_ref()).filter(|mount| mount.point == Path::new(&path));
         let is_system = |top: &Path| {
@@ -157,17 +157,16 @@ impl Volumes {
         })
     }
 
-    /// Unmarks each imported disk whose volume is gone, once no PersistentVolume names it.
-    pub fn return_disks(&self, pools: &[Pool], is_named: impl Fn(&Pool) -> bool) {
-        let Ok(recorded) = self.imports.list() else { return };
-        for pool in pools.iter().filter(|pool| pool.problem.is_none() && !is_named(pool)) {
-            let Some(id) = pool.id.as_ref().filter(|id| recorded.get(id) == Some(&false)) else { continue };
-            let top = identity::open(&self.roots, &pool.path, id).map_err(|problem| io::Error::other(problem.message));
-            match top.and_then(|top| set_mark(&top, None)).and_then(|()| self.imports.0.remove_dir(id.as_str())) {
-                Ok(()) => self.changed.notify_one(),
-                Err(error) => tracing::warn!(pool = pool.path, %error, "cannot unmark the disk"),
-            }
+    /// Unmarks an imported disk if its volume is gone. The caller has seen that no PersistentVolume names it.
+    pub fn return_disk(&self, pool: &crate::inventory::ReadyPool) -> Result<(), Error> {
+        let Some(folder) = self.imports.folder(&pool.id).step("open the disk's records")? else { return Ok(()) };
+        if folder.entries().step("list the disk's records")?.next().is_some() {
+            return Ok(());
         }
+        set_mark(&self.top(pool)?, None).step("unmark the disk")?;
+        self.imports.0.remove_dir(pool.id.as_str()).step("remove the disk's records")?;
+        self.changed.notify_one();
+        Ok(())
     }
 }
 
@@ -192,6 +191,7 @@ impl Slot<'_> {
             return if is_harmless { Ok(()) } else { Err(io::Error::other(why)) };
         }
         let parent = dir.parent()?;
+        make_writable(&dir, &dir.stat()?)?;
         rustix::fs::renameat(&parent, path.file_name().unwrap_or_default(), folder, TRASH)?;
         crash::point("withdrew an imported directory");
         parent.sync().and_then(|()| folder.sync())

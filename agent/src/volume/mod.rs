@@ -6,12 +6,13 @@ pub mod directory;
 mod expand;
 pub mod image;
 pub mod import;
+pub mod loops;
 pub mod record;
 mod recover;
 pub mod slot;
-mod turns;
+pub mod turns;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, io, sync::Arc};
 
 use berth_shared::{
     ids::{PoolId, Uid, VolumeId},
@@ -21,6 +22,7 @@ use parking_lot::Mutex;
 use record::{Claim, Record};
 use slot::Slot;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     device::{
@@ -29,51 +31,70 @@ use crate::{
     },
     error::{Error, Step},
     fs::Dir,
+    heartbeat,
     host::Host,
     inventory::{Backing, Inventory, ReadyPool},
     place::{Problem, roots::Roots},
-    pool::identity,
+    pool::{identity, owner},
     sys::block::Access,
+    watchdog::Watchdog,
 };
 
 /// A volume by its pool and its ID. A claim can briefly have one in each of two pools.
 pub type VolumeKey = (PoolId, VolumeId);
 
 pub struct Volumes {
+    pub node: String,
     pub host: Arc<Host>,
     pub roots: Roots,
     pub records: Records,
     /// Likewise for the mounted disks that are imported volumes.
     pub imports: Records,
     pub links: device::Links,
+    pub loops: loops::Loops,
     pub inventory: Mutex<Inventory>,
+    /// The volumes that the controller says no pod is about to use.
+    pub idle: Mutex<BTreeSet<VolumeId>>,
+    pub watchdog: Arc<Watchdog>,
     /// Calls for a survey.
-    pub changed: Notify,
-    turns: turns::Turns,
+    pub changed: Arc<Notify>,
+    /// Cancelled once the agent is told to stop. It then begins nothing that it would have to wait for.
+    pub stopping: CancellationToken,
+    pub turns: turns::Turns,
 }
 
 impl Volumes {
     pub fn new(
+        node: String,
         host: Arc<Host>,
         roots: Roots,
         [records, imports]: [Records; 2],
         links: device::Links,
-        inventory: Inventory,
-    ) -> Self {
-        Self {
+    ) -> io::Result<Self> {
+        let changed = Arc::new(Notify::new());
+        Ok(Self {
+            inventory: Mutex::new(Inventory::new(node.clone(), links.folder.display().to_string())),
+            loops: loops::Loops::find(host.dev.clone())?,
+            idle: Mutex::default(),
+            watchdog: Watchdog::new(changed.clone()),
+            stopping: CancellationToken::new(),
+            turns: Default::default(),
+            node,
             host,
             roots,
             records,
             imports,
             links,
-            inventory: Mutex::new(inventory),
-            changed: Notify::new(),
-            turns: Default::default(),
-        }
+            changed,
+        })
     }
 
-    pub fn turn<'a>(&'a self, id: &'a VolumeId) -> impl Drop {
-        self.turns.take(id)
+    pub fn is_idle(&self, id: &VolumeId) -> bool {
+        self.idle.lock().contains(id)
+    }
+
+    fn slot<'a>(&'a self, pool: &'a ReadyPool, volumes: &'a Dir, id: &'a VolumeId) -> Slot<'a> {
+        Slot { pool, volumes, id, links: &self.links, loops: &self.loops, roots: &self.roots }
     }
 
     /// Reopens a pool by its path and checks its ID, or a device and checks its identity. Returns its volumes' folder.
@@ -108,16 +129,15 @@ impl Volumes {
         (pool, id): &VolumeKey,
         work: impl FnOnce(&Slot) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let _turn = self.turns.take(id);
+        let _turn = self.turns.take(pool, Some(id))?;
         let pool = self.inventory.lock().ready_pool(pool)?;
-        let slot = Slot {
-            pool: &pool,
-            volumes: &self.open(&pool)?,
-            id,
-            links: &self.links,
-            dev: &self.host.dev,
-            roots: &self.roots,
-        };
+        let volumes = self.open(&pool)?;
+        // A call that has waited out a hang may no longer be wanted: its caller was told that it failed.
+        volumes.wait_until_thawed();
+        if heartbeat::is_abandoned() {
+            return Err(Error::Busy("the call was given up before it could begin"));
+        }
+        let slot = self.slot(&pool, &volumes, id);
         let result = work(&slot);
         if let Err(Error::Frozen(problem)) = &result {
             let frozen = slot.describe_frozen(problem.clone());
@@ -136,6 +156,10 @@ impl Volumes {
     /// Removes what is left of a volume that has no record, and frees its space.
     pub fn forget(&self, slot: &Slot) -> Result<(), Error> {
         slot.sweep().step("remove the volume's folder")?;
+        self.drop_from_inventory(slot)
+    }
+
+    fn drop_from_inventory(&self, slot: &Slot) -> Result<(), Error> {
         let usage = slot.usage().step("read the free space")?;
         self.inventory.lock().remove(slot.pool, slot.id, usage);
         if let Backing::Device(_) = slot.pool.backing {
@@ -146,8 +170,10 @@ impl Volumes {
 
     pub fn prepare(&self, pool: PoolId, wanted: Record, permissions: Permissions) -> Result<proto::Volume, Error> {
         let ready = self.inventory.lock().ready_pool(&pool)?;
-        if matches!(ready.backing, Backing::Device(device) if device.free) {
-            self.records.ensure_folder(&pool).step("make the device's records")?;
+        if let Backing::Device(device) = &ready.backing
+            && device.free
+        {
+            self.records.ensure_folder_of(device).step("make the device's records")?;
         }
         self.with_slot(&(pool, wanted.id.clone()), |slot| match slot.read()? {
             Some((_, record)) if record.wiping => Err(Error::Wiping),
@@ -173,7 +199,10 @@ impl Volumes {
         }
         let usage = slot.usage().step("read the free space")?;
         record.size_bytes = self.inventory.lock().hold(slot.pool, record.size_bytes, usage)?;
-        let created = self.check_vacant(slot).and_then(|()| slot.create(&mut record, permissions));
+        let created = self
+            .check_vacant(slot)
+            .and_then(|()| slot.create(&mut record, permissions))
+            .and_then(|()| self.undo_unless_owner(slot));
         // A failure after the record was written still leaves a volume, which must be counted.
         let exists = created.is_ok() || !matches!(slot.read(), Ok(None));
         if !exists {
@@ -190,6 +219,24 @@ impl Volumes {
         created.step("create the volume")?;
         tracing::info!(volume = %slot.id, pool = slot.pool.path, size = %record.size_bytes, "prepared");
         Ok(volume)
+    }
+
+    /// Fails if another node has taken over the pool since the last survey.
+    fn check_owner(&self, slot: &Slot) -> io::Result<()> {
+        if matches!(slot.pool.backing, Backing::Device(_)) || slot.pool.id.is_import() {
+            return Ok(());
+        }
+        let Some(other) = owner::other_than(&slot.volumes.parent()?, &self.node)? else { return Ok(()) };
+        self.changed.notify_one();
+        Err(io::Error::other(owner::explain(&slot.pool.path, &other)))
+    }
+
+    /// A node that takes over a pool writes its name and then reads the records. This one writes the record and then
+    /// reads the name, so one of the two sees the other.
+    fn undo_unless_owner(&self, slot: &Slot) -> io::Result<()> {
+        let Err(error) = self.check_owner(slot) else { return Ok(()) };
+        slot.volumes.child(slot.id.as_str())?.as_ref().map(Record::drop_unwiped).transpose()?;
+        Err(error)
     }
 
     /// The last survey may be seconds old, so a device is looked at once more.
@@ -220,6 +267,8 @@ impl Volumes {
                     tracing::info!(volume = %slot.id, adopted = previous.is_some(), "committed");
                 }
             }
+            // It has a PersistentVolume now, whatever the last declaration said.
+            self.idle.lock().remove(slot.id);
             slot.publish(&folder, &record).step("make the volume's path")?;
             Ok(self.report(slot, &record))
         })

@@ -15,11 +15,11 @@ use serde::{Deserialize, Serialize};
 use super::cleanup::Cleanup;
 use crate::{
     fs::{Dir, versioned},
-    pool::quota::Quota,
+    pool::{quota::Quota, space::RECORD_FILES},
 };
 
-const LIVE: &str = "record.json";
-const WIPING: &str = "wiping.json";
+const LIVE: &str = RECORD_FILES[0];
+const WIPING: &str = RECORD_FILES[1];
 /// Beside the record, while a device is wiped.
 pub const PROGRESS: &str = "progress.json";
 
@@ -112,12 +112,6 @@ impl Record {
             Some(record) if record.id != *id => invalid("its record is another volume's: restore it from a backup"),
             record => Ok(record),
         }
-    }
-
-    /// The size in a record that cannot be read whole, so that a frozen volume keeps its space.
-    pub fn salvage_size(folder: &Dir) -> Option<u64> {
-        let json = [LIVE, WIPING].into_iter().find_map(|name| folder.read(name).ok()?)?;
-        serde_json::from_slice::<serde_json::Value>(&json).ok()?.get("sizeBytes")?.as_u64()
     }
 
     pub fn write(&self, folder: &Dir) -> io::Result<()> {

@@ -11,18 +11,18 @@ use super::{
     device::Links,
     directory::{self, DATA, STAGED},
     image,
+    loops::Loops,
     record::{Layout, Record},
 };
 use crate::{
     device::Device,
     error::{Error, Step},
     fs::{Dir, TEMPORARY},
-    host::Dev,
     inventory::{Backing, ReadyPool},
     place::roots::Roots,
     pool::{
         identity::{self, VOLUMES},
-        space::Usage,
+        space::{Usage, recorded_size},
     },
 };
 
@@ -32,7 +32,7 @@ pub struct Slot<'a> {
     pub volumes: &'a Dir,
     pub id: &'a VolumeId,
     pub links: &'a Links,
-    pub dev: &'a Dev,
+    pub loops: &'a Loops,
     pub roots: &'a Roots,
 }
 
@@ -81,17 +81,28 @@ impl Slot<'_> {
         self.volumes.sync()
     }
 
+    /// The part of `publish` that changes the pool: all of it, but for an image or a device.
+    pub fn publish_in_pool(&self, folder: &Dir, record: &Record) -> io::Result<()> {
+        if let Backing::Device(_) = self.pool.backing {
+            return Ok(());
+        }
+        // The limit follows the record that names the quota, so that none leaks, and precedes the path.
+        record.quota.map(|quota| quota.limit(folder, record.size_bytes)).transpose()?;
+        directory::publish(folder)
+    }
+
     /// Makes the volume's path appear. Returns the device that it leads to, if it is one.
     pub fn publish(&self, folder: &Dir, record: &Record) -> io::Result<Option<Device>> {
+        self.publish_in_pool(folder, record)?;
         let device = match &self.pool.backing {
             Backing::Device(device) => device.clone(),
+            Backing::Folder(_) if record.layout != Layout::Image => return Ok(None),
             Backing::Folder(_) => {
-                // The limit follows the record that names the quota, so that none leaks, and precedes the path.
-                record.quota.map(|quota| quota.limit(folder, record.size_bytes)).transpose()?;
-                directory::publish(folder)?;
-                let Some(sector_bytes) = record.sector_bytes else { return Ok(None) };
+                let no_size = || io::Error::other("its record has no sectorBytes: restore it from a backup");
+                let sector_bytes = record.sector_bytes.ok_or_else(no_size)?;
                 let file = image::open(&folder.child(DATA)?.ok_or(io::ErrorKind::NotFound)?)?;
-                image::attach(self.dev, &file, self.id, record.size_bytes, sector_bytes)?
+                image::set_size(&file, record.size_bytes)?;
+                self.loops.attach(&file, self.id, record.size_bytes, sector_bytes)?
             }
         };
         self.links.publish(self.id, &device).map(|()| Some(device))
@@ -100,9 +111,7 @@ impl Slot<'_> {
     /// Makes the volume's path vanish. Returns the loop device of its image, if that is attached.
     pub fn withdraw(&self, folder: &Dir, record: &Record) -> io::Result<Option<Device>> {
         // A volume of this ID in another pool may own the link.
-        let unlink = |device: &Device| {
-            if self.links.target(self.id) == Some(device.host_path()) { self.links.withdraw(self.id) } else { Ok(()) }
-        };
+        let unlink = |device: &Device| self.links.withdraw_if(self.id, |target| target == device.host_path()).map(drop);
         if let Backing::Device(device) = &self.pool.backing {
             return unlink(device).map(|()| None);
         }
@@ -110,7 +119,7 @@ impl Slot<'_> {
         directory::withdraw(folder)?;
         let trash = folder.child(directory::TRASH)?.filter(|_| record.layout == Layout::Image);
         let file = trash.map(|trash| trash.open_file(image::FILE)).transpose()?.flatten();
-        let attached = file.map(|file| image::attached(self.dev, &file, self.id)).transpose()?.flatten();
+        let attached = file.map(|file| self.loops.device_of(&file, self.id)).transpose()?.flatten();
         attached.iter().try_for_each(unlink).map(|()| attached)
     }
 
@@ -140,7 +149,7 @@ impl Slot<'_> {
 
     pub fn describe_frozen(&self, problem: String) -> proto::Volume {
         let folder = self.volumes.child(self.id.as_str()).ok().flatten();
-        let size_bytes = folder.as_ref().and_then(Record::salvage_size).unwrap_or(0);
+        let size_bytes = folder.as_ref().and_then(recorded_size).map_or(0, |size| size.0);
         let state = VolumeState::Frozen.into();
         self.locate(proto::Volume { id: self.id.to_string(), state, size_bytes, problem, ..Default::default() })
     }

@@ -8,12 +8,17 @@ use super::{
     wiper::gently,
 };
 use crate::{
-    device::{Device, probe::occupied_relative, topology::Topology},
+    device::{
+        Device,
+        probe::{Content, occupied_relative},
+        topology::Topology,
+    },
     error::{Error, Step},
     fs::Dir,
+    host::mounts::DeviceNumber,
     inventory::Backing,
     pool::identity::VOLUMES,
-    volume::{VolumeKey, cleanup::Method, image, record::Record, slot::Slot},
+    volume::{VolumeKey, record::Record, slot::Slot},
 };
 
 /// What stands between a wipe and its end.
@@ -30,6 +35,8 @@ pub enum Next {
 /// A volume that nothing uses, with its lock held.
 pub struct Work {
     pub record: Record,
+    /// The filesystem or device that the wipe works on.
+    pub on: DeviceNumber,
     folder: Dir,
     folder_path: String,
     pub device: Option<Device>,
@@ -45,15 +52,18 @@ impl Wipes {
     /// Withdraws the volume's path, and checks all that must hold before its data is touched.
     pub(super) fn check(&self, key: &VolumeKey) -> Result<Next, Error> {
         self.volumes.with_slot(key, |slot| {
-            let (folder, record) = match slot.read()? {
+            let (folder, mut record) = match slot.read()? {
                 Some((folder, record)) if record.wiping => (folder, record),
                 Some(_) => return Ok(self.end(key)),
                 None => return self.volumes.forget(slot).map(|()| self.end(key)),
             };
+            if let Some(cleanup) = self.unrecorded.lock().get(key) {
+                record.cleanup = cleanup.clone();
+            }
             if let Some(attached) = slot.withdraw(&folder, &record).step("withdraw the volume's path")? {
                 match self.wiper.user_of(&attached, true).step("find what uses the image")? {
                     Some(user) => return Ok(in_use(&user)),
-                    None => image::detach(slot.dev, &attached).step("detach the image")?,
+                    None => slot.loops.detach(&attached.name, slot.id, || Ok(())).step("detach the image")?,
                 }
             }
             let mut disk = None;
@@ -86,6 +96,7 @@ impl Wipes {
             Ok(match folder.try_lock().step("lock the volume")? {
                 true => Next::Work(Work {
                     record,
+                    on: slot.pool.disk(),
                     folder,
                     folder_path: slot.folder_path(),
                     device,
@@ -143,7 +154,7 @@ impl Wipes {
     pub(super) fn work(
         &self,
         key: &VolumeKey,
-        Work { record, folder, folder_path, device, disk }: Work,
+        Work { record, on, folder, folder_path, device, disk }: Work,
         meter: &Meter,
     ) -> Result<(), Error> {
         let wipe = || -> io::Result<Dir> {
@@ -154,13 +165,19 @@ impl Wipes {
             }
         };
         let folder = gently(wipe).step("wipe the volume")?;
-        self.volumes.with_slot(key, |slot| self.complete(key, slot, &folder, &record))
+        let complete = || self.volumes.with_slot(key, |slot| self.complete(key, slot, &folder, &record));
+        self.volumes.watchdog.watch(on).run(complete)
     }
 
     fn complete(&self, key: &VolumeKey, slot: &Slot, folder: &Dir, record: &Record) -> Result<(), Error> {
-        if matches!(slot.pool.backing, Backing::Device(_)) && record.may_hold_data() {
-            let zeroed = matches!(record.cleanup.method, Method::Auto | Method::Shred { .. });
-            self.volumes.records.set_residue(&slot.pool.id, !zeroed).step("record the wipe's method")?;
+        if let Backing::Device(device) = &slot.pool.backing
+            && record.may_hold_data()
+        {
+            // With no fingerprint, what is left counts as someone's data once the LocalStorage promises zeroes.
+            let fingerprint = || Content::read(&self.wiper.host.dev.node(&device.name)).map(|left| left.fingerprint);
+            let residue =
+                (!record.cleanup.method.zeroes()).then(|| fingerprint().map_or(String::new(), |n| n.to_string()));
+            self.volumes.records.set_residue(&slot.pool.id, residue.as_deref()).step("record the wipe's method")?;
         }
         Record::remove(folder).step("remove the record")?;
         self.volumes.forget(slot)?;
@@ -170,6 +187,7 @@ impl Wipes {
 
     fn end(&self, key: &VolumeKey) -> Next {
         self.tasks.lock().remove(key);
+        self.unrecorded.lock().remove(key);
         Next::Nothing
     }
 }

@@ -20,10 +20,10 @@ use super::{
     wiper::{Wiper, gently},
 };
 use crate::{
-    device::{Device, records::Records, topology::Topology},
+    device::{Device, ids::Recorded, records::Records, topology::Topology},
     fs::Dir,
-    place::patience::Patience,
     volume::{cleanup::Method, record::Record},
+    watchdog::Watchdog,
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -57,8 +57,13 @@ pub fn run(wiper: &Wiper, state: &Dir, options: &JobOptions) -> anyhow::Result<(
     ensure!(record.wiping && record.cleanup.by_job, "the agent has not left this volume's wipe to a Job");
 
     let mut topology = Topology::read(&wiper.host.dev)?;
-    topology.identify(&wiper.host.dev, &Patience::default(), &mut Default::default());
-    let owned: BTreeSet<_> = records.list()?.into_iter().filter_map(|(id, occupied)| occupied.then_some(id)).collect();
+    let listed = records.list()?;
+    let recorded = records.identifiers(listed.keys());
+    if let Some(Recorded::Unreadable(why)) = recorded.get(&options.device) {
+        anyhow::bail!("the device's {why}");
+    }
+    topology.identify(&wiper.host.dev, &Watchdog::new(Default::default()), &recorded, &mut Default::default());
+    let owned: BTreeSet<_> = listed.into_iter().filter_map(|(id, occupied)| occupied.then_some(id)).collect();
     let device = topology.find(&options.device, &owned).map_err(|problem| anyhow::anyhow!(problem.message))?;
     let load = |folder: &Dir| Checkpoint::load(folder, &record.cleanup.method, device.size.0);
     if load(&folder).done_in_seconds.is_some() {

@@ -38,6 +38,8 @@ pub struct Wipes {
     metrics: WipeMetrics,
     /// Entries are added and removed only in their volume's turn, so no caller joins a wipe that has ended.
     tasks: Mutex<HashMap<VolumeKey, watch::Receiver<CleanResponse>>>,
+    /// The settings of the wipes whose disks are too full to record them.
+    unrecorded: Mutex<HashMap<VolumeKey, Cleanup>>,
     directories: Semaphore,
     devices: Semaphore,
     recheck: watch::Sender<()>,
@@ -51,6 +53,7 @@ impl Wipes {
             wiper,
             metrics,
             tasks: Mutex::default(),
+            unrecorded: Mutex::default(),
             directories,
             devices,
             recheck: watch::Sender::new(()),
@@ -73,11 +76,14 @@ impl Wipes {
     }
 
     /// Starts or joins the wipe of a volume that `owner` committed, or that nobody did. Blocks.
+    ///
+    /// With `keep_stronger`, `cleanup` does not replace a device's recorded method that is stronger.
     pub fn clean(
         self: &Arc<Self>,
         key: &VolumeKey,
         owner: Option<Uid>,
         cleanup: Option<Cleanup>,
+        keep_stronger: bool,
     ) -> Result<watch::Receiver<CleanResponse>, Error> {
         self.volumes.with_slot(key, |slot| {
             let Some((folder, mut record)) = slot.read()? else {
@@ -87,14 +93,49 @@ impl Wipes {
             if let Some(recorded) = record.pv_uid.clone().filter(|recorded| Some(recorded) != owner.as_ref()) {
                 return Err(Error::OtherOwner(recorded));
             }
-            if let Some(cleanup) = cleanup.filter(|cleanup| *cleanup != record.cleanup) {
-                change_cleanup(&folder, &mut record, cleanup)?;
-                self.recheck();
+            if let Some(mut cleanup) = cleanup {
+                let is_weaker = cleanup.method.strength_on_device() < record.cleanup.method.strength_on_device();
+                if keep_stronger && is_weaker && record.layout == Layout::Device {
+                    cleanup.method = record.cleanup.method.clone();
+                }
+                self.change_cleanup(key, &folder, &mut record, cleanup)?;
             }
             record.mark_wiping(&folder).step("record the wipe")?;
             self.volumes.report(slot, &record);
             Ok(self.join(key))
         })
+    }
+
+    fn change_cleanup(
+        &self,
+        key: &VolumeKey,
+        folder: &Dir,
+        record: &mut Record,
+        cleanup: Cleanup,
+    ) -> Result<(), Error> {
+        if cleanup == record.cleanup {
+            self.unrecorded.lock().remove(key);
+            return Ok(());
+        }
+        let is_device = record.layout == Layout::Device;
+        if !is_device && (cleanup.by_job || !cleanup.method.suits_files()) {
+            return Err(Error::Invalid("a directory is wiped by Auto or Script, and not by a Job"));
+        }
+        // A tenant can fill its pool, which must not stop its wipe. A device never gets a weaker method than was asked
+        // for, not even from an agent that has restarted.
+        let may_stay_unrecorded = !is_device || cleanup.method == record.cleanup.method && !cleanup.by_job;
+        record.cleanup = cleanup.clone();
+        let is_full =
+            |error: &io::Error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+        match record.write(folder) {
+            Ok(()) => _ = self.unrecorded.lock().remove(key),
+            Err(error) if is_full(&error) && may_stay_unrecorded => {
+                _ = self.unrecorded.lock().insert(key.clone(), cleanup)
+            }
+            Err(error) => return Err(error).step("record the new cleanup method"),
+        }
+        self.recheck();
+        Ok(())
     }
 
     /// Goes on with a wipe that an earlier run recorded. Blocks.
@@ -121,18 +162,5 @@ impl Wipes {
             revision: self.volumes.inventory.lock().revision(),
             ..Default::default()
         }
-    }
-}
-
-fn change_cleanup(folder: &Dir, record: &mut Record, cleanup: Cleanup) -> Result<(), Error> {
-    if record.layout != Layout::Device && (cleanup.by_job || !cleanup.method.suits_files()) {
-        return Err(Error::Invalid("a directory is wiped by Auto or Script, and not by a Job"));
-    }
-    let same_method = cleanup.method == record.cleanup.method;
-    record.cleanup = cleanup;
-    match record.write(folder) {
-        // A full disk does not stop a wipe, but it never gets another method than was asked for.
-        Err(error) if error.kind() == io::ErrorKind::StorageFull && same_method => Ok(()),
-        written => written.step("record the new cleanup method"),
     }
 }

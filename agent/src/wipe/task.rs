@@ -12,7 +12,7 @@ use berth_shared::{
     text,
 };
 use tokio::{
-    sync::watch,
+    sync::{SemaphorePermit, watch},
     task::spawn_blocking,
     time::{Instant, interval_at, sleep, timeout},
 };
@@ -31,6 +31,9 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 /// Nothing announces a Job's end, or that a process has let go of a device.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
+/// A wipe that has shown no progress for so long no longer counts against the node's limit.
+const STUCK_AFTER: Duration = Duration::from_secs(30);
+
 struct Task {
     wipes: Arc<Wipes>,
     key: VolumeKey,
@@ -42,8 +45,8 @@ pub async fn run(wipes: Arc<Wipes>, key: VolumeKey, watchers: watch::Sender<Clea
     let (task, mut place, mut failed_jobs) = (Task { wipes: wipes.clone(), key, watchers }, None, None);
     loop {
         recheck.mark_unchanged();
-        let (checker, key, held) = (wipes.clone(), task.key.clone(), place.take());
-        let failure = match spawn_blocking(move || checker.check(&key)).await.step("check the volume").flatten() {
+        let held = place.take();
+        let failure = match task.check().await {
             Ok(Next::Nothing) => break,
             Ok(Next::JobDone(record, took)) => break wipes.metrics.completed(&record, took),
             Ok(Next::Job(record, checkpoint)) => {
@@ -56,13 +59,16 @@ pub async fn run(wipes: Arc<Wipes>, key: VolumeKey, watchers: watch::Sender<Clea
             }
             Ok(Next::Work(work)) => {
                 let places = if work.device.is_some() { &wipes.devices } else { &wipes.directories };
-                let Some(_place) = held.or_else(|| places.try_acquire().ok()) else {
+                let on_disk = wipes.volumes.watchdog.wipes(work.on);
+                let at_once = || on_disk.clone().try_acquire_owned().ok().zip(places.try_acquire().ok());
+                let Some((_on_disk, on_node)) = held.or_else(at_once) else {
                     // The checks are made again after the wait.
                     drop(work);
-                    place = task.queue(places.acquire()).await.ok();
+                    let both = async { Some((on_disk.acquire_owned().await.ok()?, places.acquire().await.ok()?)) };
+                    place = task.queue(both).await;
                     continue;
                 };
-                match task.work(work).await {
+                match task.work(work, on_node).await {
                     Ok(()) => break,
                     Err(error) => error,
                 }
@@ -91,6 +97,15 @@ pub async fn run(wipes: Arc<Wipes>, key: VolumeKey, watchers: watch::Sender<Clea
 }
 
 impl Task {
+    /// Checks the volume, as one of the bounded number of calls on its disk.
+    async fn check(&self) -> Result<Next, Error> {
+        let (wipes, key) = (self.wipes.clone(), self.key.clone());
+        let disk = wipes.volumes.inventory.lock().ready_pool(&key.0)?.disk();
+        let _permit = wipes.volumes.watchdog.calls(disk).acquire_owned().await;
+        let watch = wipes.volumes.watchdog.watch(disk);
+        spawn_blocking(move || watch.run(|| wipes.check(&key))).await.step("check the volume")?
+    }
+
     fn hinder(&self, phase: CleanPhase, why: String) {
         let news = CleanResponse { phase: phase.into(), detail: text::printable(&why, 1024), ..Default::default() };
         if *self.watchers.borrow() != news {
@@ -109,7 +124,9 @@ impl Task {
         place.await
     }
 
-    async fn work(&self, work: Work) -> Result<(), Error> {
+    /// `on_node` is the wipe's place among those that the node runs at once.
+    async fn work(&self, work: Work, on_node: SemaphorePermit<'_>) -> Result<(), Error> {
+        let (disk, mut on_node) = (work.on, Some(on_node));
         let (metrics, record, started) = (&self.wipes.metrics, work.record.clone(), Instant::now());
         let (wipes, key, meter) = (self.wipes.clone(), self.key.clone(), Arc::new(Meter::default()));
         let mut running = spawn_blocking({
@@ -139,8 +156,11 @@ impl Task {
                 self.watchers.send_replace(CleanResponse { seconds_left, ..progress });
             }
             // A script is watched by its runner. A thread that is stuck in the kernel can only be reported.
-            let stalled = moved.elapsed() > record.cleanup.stall_timeout()
-                && !matches!(record.cleanup.method, Method::Script { .. });
+            let is_built_in = !matches!(record.cleanup.method, Method::Script { .. });
+            if is_built_in && moved.elapsed() > STUCK_AFTER || self.wipes.volumes.watchdog.is_hung(disk) {
+                drop(on_node.take());
+            }
+            let stalled = is_built_in && moved.elapsed() > record.cleanup.stall_timeout();
             if stalled && self.watchers.borrow().phase() != CleanPhase::Failed {
                 metrics.failed(&record);
                 self.hinder(CleanPhase::Failed, "it shows no progress: check the disk and the kernel's log".into());

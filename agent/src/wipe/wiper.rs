@@ -16,10 +16,7 @@ use super::{
     script::{Run, Scripts},
 };
 use crate::{
-    device::{
-        Device, probe,
-        topology::{Topology, traffic},
-    },
+    device::{Device, probe, sysfs::sectors_changed, topology::Topology},
     fs::{
         Dir,
         remove::{empty, remove},
@@ -123,7 +120,7 @@ impl Wiper {
         let (dev, node) = (&self.host.dev, self.host.dev.node(&device.name));
         // A script may need the device to itself, so this only keeps its name from passing to another.
         let _pinned = dev.open(device, Access::Read)?;
-        let activity = || traffic(&device.name).map_or(0, |sectors| sectors.iter().sum());
+        let activity = || sectors_changed(&device.name).map_or(0, |sectors| sectors.iter().sum());
         let folder = self.script(folder, record, ("LOCAL_PV_BLKDEVICE", &node), &activity)?;
 
         let block = dev.open(device, Access::Wipe)?;
@@ -144,5 +141,5 @@ impl Wiper {
 }
 
 fn log_start(volume: &VolumeId, device: &Device, method: &Method, from_byte: u64) {
-    tracing::info!(%volume, device = device.name, identity = device.identity, method = method.name(), from_byte, "wiping");
+    tracing::info!(%volume, device = device.name, identity = device.identity(), method = method.name(), from_byte, "wiping");
 }

@@ -3,7 +3,7 @@
 use std::{io, process::Command};
 
 use super::{Buffer, Target};
-use crate::device::probe::{output_of, signatures};
+use crate::device::{probe::signatures, program::output_of};
 
 const EDGE: u64 = 1 << 20;
 /// Removing one signature can reveal another.

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::{ALIGNMENT, Buffer, Target};
-use crate::device::topology::attribute;
+use crate::device::sysfs::attribute;
 
 const SAMPLES: usize = 128;
 const SAMPLE: u64 = ALIGNMENT as u64;
