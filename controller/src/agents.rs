@@ -16,7 +16,7 @@ use tonic::{Response, Status, Streaming, transport::Channel};
 
 /// The deadline of a call, and of each message of a wipe.
 const DEADLINE: Duration = Duration::from_secs(30);
-/// Calls under way to one agent. Each has a limit of its own, so a slow one holds up no other.
+/// Calls under way to one pool of one agent. Each has a limit of its own, so a slow one holds up no other.
 const MAX_CALLS: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +56,8 @@ pub enum Hindrance {
 pub struct Link {
     node: String,
     client: ProvisionerClient<Channel>,
-    calls: Semaphore,
+    /// By pool ID. The calls that name no pool have the empty one.
+    calls: Mutex<HashMap<String, Arc<Semaphore>>>,
     /// The revision of the agent's inventory that the world has.
     revision: watch::Receiver<u64>,
 }
@@ -84,31 +85,39 @@ impl Links {
 impl Link {
     pub fn new(node: String, channel: Channel, revision: watch::Receiver<u64>) -> Self {
         let client = ProvisionerClient::new(channel).max_decoding_message_size(proto::MAX_INVENTORY_BYTES);
-        Self { node, client, calls: Semaphore::new(MAX_CALLS), revision }
+        Self { node, client, calls: Mutex::default(), revision }
     }
 
     pub async fn configure(&self, request: proto::ConfigureRequest) -> Result<(), AgentError> {
-        self.call(self.client.clone().configure(request)).await.map(drop)
+        let answer = self.call(String::new(), self.client.clone().configure(request)).await?;
+        self.caught_up(answer.revision).await;
+        Ok(())
     }
 
     pub async fn watch(&self) -> Result<Streaming<proto::WatchResponse>, AgentError> {
-        self.call(self.client.clone().watch(proto::WatchRequest {})).await
+        self.call(String::new(), self.client.clone().watch(proto::WatchRequest {})).await
     }
 
     fn fail(&self, status: Status) -> AgentError {
         AgentError { node: self.node.clone(), status }
     }
 
-    async fn call<T>(&self, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, AgentError> {
-        self.call_within(DEADLINE, call).await
+    async fn call<T>(
+        &self,
+        pool: String,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<T, AgentError> {
+        self.call_within(pool, DEADLINE, call).await
     }
 
     async fn call_within<T>(
         &self,
+        pool: String,
         limit: Duration,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, AgentError> {
-        let _slot = self.calls.acquire().await;
+        let calls = self.calls.lock().entry(pool).or_insert_with(|| Semaphore::new(MAX_CALLS).into()).clone();
+        let _slot = calls.acquire().await;
         let late = |_| Err(Status::deadline_exceeded(format!("no answer in {limit:?}: check the node's disks")));
         timeout(limit, Box::pin(call)).await.unwrap_or_else(late).map(Response::into_inner).map_err(|s| self.fail(s))
     }
@@ -118,28 +127,28 @@ impl Link {
     }
 
     pub async fn prepare(&self, request: proto::PrepareRequest) -> Result<proto::Volume, AgentError> {
-        let answer = self.call(self.client.clone().prepare(request)).await?;
+        let answer = self.call(request.pool_id.clone(), self.client.clone().prepare(request)).await?;
         crash::point("Prepare");
         self.caught_up(answer.revision).await;
         answer.volume.ok_or_else(|| self.fail(Status::internal("its answer has no volume")))
     }
 
     pub async fn commit(&self, request: proto::CommitRequest) -> Result<(), AgentError> {
-        let answer = self.call(self.client.clone().commit(request)).await?;
+        let answer = self.call(request.pool_id.clone(), self.client.clone().commit(request)).await?;
         crash::point("Commit");
         self.caught_up(answer.revision).await;
         Ok(())
     }
 
     pub async fn import(&self, request: proto::ImportRequest) -> Result<(), AgentError> {
-        let answer = self.call(self.client.clone().import(request)).await?;
+        let answer = self.call(request.pool_id.clone(), self.client.clone().import(request)).await?;
         crash::point("Import");
         self.caught_up(answer.revision).await;
         Ok(())
     }
 
     pub async fn disown(&self, request: proto::DisownRequest) -> Result<(), AgentError> {
-        let answer = self.call(self.client.clone().disown(request)).await?;
+        let answer = self.call(request.pool_id.clone(), self.client.clone().disown(request)).await?;
         crash::point("Disown");
         self.caught_up(answer.revision).await;
         Ok(())
@@ -151,7 +160,9 @@ impl Link {
         request: proto::ExpandRequest,
         limit: Option<Duration>,
     ) -> Result<proto::ExpandResponse, AgentError> {
-        let answer = self.call_within(limit.unwrap_or(DEADLINE), self.client.clone().expand(request)).await?;
+        let answer = self
+            .call_within(request.pool_id.clone(), limit.unwrap_or(DEADLINE), self.client.clone().expand(request))
+            .await?;
         crash::point("Expand");
         self.caught_up(answer.revision).await;
         Ok(answer)
@@ -159,7 +170,7 @@ impl Link {
 
     /// Follows a wipe. Returns nothing once the volume is clean, or else what holds the wipe up; the agent goes on.
     pub async fn clean(&self, request: proto::CleanRequest) -> Result<Option<Hindrance>, AgentError> {
-        let mut stream = self.call(self.client.clone().clean(request)).await?;
+        let mut stream = self.call(request.pool_id.clone(), self.client.clone().clean(request)).await?;
         crash::point("Clean begins");
         loop {
             let Ok(message) = timeout(DEADLINE, stream.message()).await else { return Ok(Some(Hindrance::Silent)) };

@@ -22,7 +22,7 @@ pub struct Cache {
     pub links: Arc<Workers<String>>,
     pub storages: Arc<Workers<String>>,
     pub capacities: Arc<Workers<String>>,
-    pub holds: Arc<Workers<()>>,
+    pub ledger: Arc<Workers<()>>,
 }
 
 impl Cache {
@@ -52,7 +52,7 @@ impl Cache {
         self.volumes.wake(wakes.volumes);
         self.links.wake(wakes.links);
         self.capacities.wake(wakes.capacities);
-        self.holds.wake(wakes.holds.then_some(()));
+        self.ledger.wake(wakes.ledger.then_some(()));
         if wakes.storages {
             self.storages.wake(world.storages.keys().cloned());
         }

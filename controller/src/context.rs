@@ -1,6 +1,8 @@
 //! What the leader's tasks share.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
+
+use parking_lot::Mutex;
 
 use crate::{Options, agents::Links, cache::Cache, events::Events, kubernetes::Kubernetes, metrics::Metrics};
 
@@ -11,4 +13,6 @@ pub struct Context {
     pub links: Links,
     pub events: Events,
     pub metrics: Metrics,
+    /// When the next write may go that only keeps a bound PersistentVolume's annotations current.
+    pub next_refresh: Mutex<Instant>,
 }

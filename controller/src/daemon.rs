@@ -32,7 +32,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let election = Election::new(&kubernetes, &options.namespace, &options.identity);
     let (events, writer) = Events::new(kubernetes.clone());
     let writer = tokio::spawn(writer);
-    let context = Arc::new(Context { options, kubernetes, cache, links: Default::default(), events, metrics });
+    let (links, next_refresh) = (Default::default(), std::time::Instant::now().into());
+    let context = Arc::new(Context { options, kubernetes, cache, links, events, metrics, next_refresh });
 
     // A standby watches too. It can take over at once, and has seen the last state of claims that were deleted.
     let (freshness, mut stale) = watches::Freshness::new();
@@ -70,15 +71,16 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
 /// Does the leader's work until dropped.
 async fn lead(context: Arc<Context>) {
-    let secrets = Secrets { kubernetes: &context.kubernetes, namespace: &context.options.namespace };
-    let (renewals, tls) = watch::channel(secrets.settle().await);
+    let secrets =
+        Secrets { kubernetes: &context.kubernetes, namespace: &context.options.namespace, events: &context.events };
+    let (renewals, tls) = watch::channel(secrets.settle().await.0);
     let cache = &context.cache;
     let (capacity_lane, attempts) = (context.kubernetes.own_lane(), Arc::<life::AllAttempts>::default());
     cache.lead();
     tokio::join!(
         secrets.renew(renewals),
         cache.links.run(|bell| session::run(context.clone(), tls.clone(), bell)),
-        cache.holds.run(|bell| ledger::copy_holds(context.clone(), bell)),
+        cache.ledger.run(|bell| ledger::keep_current(context.clone(), bell)),
         cache.storages.run(|bell| storage::run(context.clone(), bell)),
         cache.capacities.run(|bell| capacity::run(context.clone(), capacity_lane.clone(), bell)),
         async {

@@ -47,6 +47,7 @@ pub enum Reason {
     VolumeResizeFailed,
     VolumeResizeSuccessful,
     FileSystemResizeRequired,
+    SecretReplaced,
 }
 
 impl Reason {
@@ -126,7 +127,7 @@ impl Events {
 }
 
 async fn write(kubernetes: &Kubernetes, Notice { about, reason, message }: Notice, time: Timestamp) {
-    let events = kubernetes.within(about.namespace.as_deref().unwrap_or("default"));
+    let events = kubernetes.within::<Event>(about.namespace.as_deref().unwrap_or("default"));
     let prefix: String = about.name.iter().flat_map(|name| name.chars()).take(200).collect();
     let event = Event {
         metadata: ObjectMeta {
@@ -144,7 +145,7 @@ async fn write(kubernetes: &Kubernetes, Notice { about, reason, message }: Notic
         count: Some(1),
         ..Default::default()
     };
-    if let Err(error) = kubernetes.send(events.create(&PostParams::default(), &event)).await {
+    if let Err(error) = kubernetes.send(events.create(&PostParams::default(), &event.into())).await {
         tracing::info!(error = text::chain(&error), "cannot write an Event");
     }
 }

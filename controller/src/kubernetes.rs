@@ -7,9 +7,11 @@ use std::{
 };
 
 use k8s_openapi::NamespaceResourceScope;
-use kube::{Api, Client, Resource};
+use kube::{Api, Client, Resource, api::ListParams};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::timeout};
+
+use crate::decode::{Decoded, Object, Unreadable, list_page};
 
 /// Each request under way takes a connection of its own.
 const MAX_REQUESTS: usize = 16;
@@ -22,6 +24,8 @@ pub enum ApiError {
     TimedOut(Duration),
     #[error("cannot reach the API server")]
     Unreachable(#[source] kube::Error),
+    #[error(transparent)]
+    Unreadable(#[from] Unreadable),
 }
 
 impl ApiError {
@@ -76,12 +80,29 @@ impl Kubernetes {
         self.lane.used.lock().elapsed()
     }
 
-    pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+    pub fn all<K: Object>(&self) -> Api<Decoded<K>> {
         Api::all(self.client.clone())
     }
 
-    pub fn within<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self, namespace: &str) -> Api<K> {
+    pub fn within<K: Object + Resource<Scope = NamespaceResourceScope>>(&self, namespace: &str) -> Api<Decoded<K>> {
         Api::namespaced(self.client.clone(), namespace)
+    }
+
+    /// The object, or nothing if there is none. One that cannot be read is an error.
+    pub async fn get<K: Object>(&self, api: &Api<Decoded<K>>, name: &str) -> Result<Option<K>, ApiError> {
+        Ok(self.send(api.get_opt(name)).await?.map(Decoded::readable).transpose()?)
+    }
+
+    /// The objects that pass a test. The others are dropped as they arrive.
+    pub async fn find<K: Object>(
+        &self,
+        api: &Api<Decoded<K>>,
+        params: &ListParams,
+        passes: impl Fn(&Decoded<K>) -> bool,
+    ) -> Result<Vec<K>, ApiError> {
+        let mut found = Vec::new();
+        self.send(list_page(api, params, |object| found.extend(passes(&object).then_some(object.object)))).await?;
+        Ok(found)
     }
 
     pub async fn send<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {

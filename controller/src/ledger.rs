@@ -1,4 +1,4 @@
-//! Reading and writing the ledger, and copying the Nodes' maintenance holds into it.
+//! Reading and writing the ledger, and keeping what it says of Nodes and disks current.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub async fn read(Context { kubernetes, options, .. }: &Context) -> Result<Ledger, ApiError> {
-    let found = kubernetes.send(kubernetes.within::<ConfigMap>(&options.namespace).get_opt(NAME)).await?;
+    let found = kubernetes.get(&kubernetes.within::<ConfigMap>(&options.namespace), NAME).await?;
     Ok(found.map(Ledger::from_object).unwrap_or_default())
 }
 
@@ -33,18 +33,18 @@ pub async fn write(context: &Context, seen: &Ledger, changes: LedgerChanges) -> 
             data: Some(changes.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()),
             ..Default::default()
         };
-        kubernetes.send(api.create(&PostParams::default(), &object)).await?;
+        kubernetes.send(api.create(&PostParams::default(), &object.into())).await?;
     }
     crash::point("write the ledger");
     Ok(())
 }
 
-pub async fn copy_holds(context: Arc<Context>, mut bell: Bell<()>) {
+pub async fn keep_current(context: Arc<Context>, mut bell: Bell<()>) {
     let mut backoff = Backoff::up_to(Duration::from_secs(30));
     loop {
         let (seen, changes) = {
             let world = context.cache.read();
-            (world.ledger.clone(), world.hold_changes())
+            (world.ledger.clone(), world.ledger_changes())
         };
         if changes.is_empty() {
             if bell.finish() {
@@ -53,7 +53,7 @@ pub async fn copy_holds(context: Arc<Context>, mut bell: Bell<()>) {
             continue;
         }
         if let Some(error) = write(&context, &seen, changes).await.err().filter(|error| !error.is_stale()) {
-            tracing::warn!(error = text::chain(&error), "cannot record a maintenance hold");
+            tracing::warn!(error = text::chain(&error), "cannot update the ConfigMap {NAME}");
         }
         bell.wait_at_most(backoff.next_delay()).await;
     }

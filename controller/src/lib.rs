@@ -10,6 +10,7 @@ mod capacity;
 pub mod certificates;
 mod context;
 mod daemon;
+mod decode;
 mod election;
 mod events;
 mod kubernetes;
@@ -32,9 +33,10 @@ pub use options::Options;
 #[doc(hidden)]
 pub mod insight {
     pub use crate::{
+        decode::{Decoded, Object, Unreadable, list_page},
         events::{Notice, Reason},
         life::obstacle,
-        model::{Agent, AgentPod, Claim, Class, Import, Ledger, Node, Phase, Pod, Pv, Reach, Site},
+        model::{Agent, AgentPod, Claim, Class, Import, Ledger, Node, Phase, Pod, Pv, Reach, Site, Wish},
         placement::{Decision, History, place, verdicts},
         world::World,
     };

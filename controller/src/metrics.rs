@@ -81,6 +81,7 @@ fn gauges(world: &World) -> Vec<Gauge> {
         ),
         count("persistent_volumes", "PersistentVolumes that Berth provisioned", world.pvs.len()),
         count("orphans", "Volumes that hold data and have no PersistentVolume", world.orphans.len()),
+        count("unreadable_objects", "Kubernetes objects that Berth cannot decode", world.all_unreadable().count()),
         Gauge {
             name: "agent_up",
             help: "Whether the node's agent is connected",

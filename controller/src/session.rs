@@ -7,25 +7,27 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Context as _, anyhow, bail, ensure};
 use berth_shared::{
     proto::{self, watch_response::Update},
     retry::Backoff,
     text, tls,
 };
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 use tonic::{Streaming, transport::Channel};
 
 use crate::{
     agents::{Link, describe},
     certificates::secrets::Identities,
     context::Context,
+    model::Connection,
     workers::Bell,
 };
 
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
+const FIRST_SNAPSHOT: Duration = Duration::from_secs(30);
 
-pub async fn run(context: Arc<Context>, tls: watch::Receiver<Identities>, mut bell: Bell<String>) {
+pub async fn run(context: Arc<Context>, tls: watch::Receiver<Result<Identities, String>>, mut bell: Bell<String>) {
     let (node, mut backoff) = (bell.key.clone(), Backoff::up_to(MAX_BACKOFF));
     loop {
         let Some(address) = context.cache.read().agent_address(&node) else {
@@ -36,6 +38,14 @@ pub async fn run(context: Arc<Context>, tls: watch::Receiver<Identities>, mut be
             continue;
         };
         let (started, config) = (Instant::now(), tls.borrow().clone());
+        let config = match config {
+            Ok(config) => config,
+            Err(why) => {
+                context.cache.update(|world| world.set_agent_down(&node, format!("its agent cannot be called: {why}")));
+                bell.wait_at_most(backoff.next_delay()).await;
+                continue;
+            }
+        };
         let Err(error) = session(&context, &mut bell, address, config).await;
         let error = text::chain(&*error);
         if context.links.remove(&node) {
@@ -73,14 +83,17 @@ async fn session(
     let (seen, revision) = watch::channel(0);
     let link = Arc::new(Link::new(node.clone(), channel, revision));
 
-    // The declaration goes first, so that the world never sees this agent without its pools.
-    let mut declared = context.cache.read().declaration(&node);
-    link.configure(declared.clone()).await?;
-    let updates = link.watch().await?;
-    context.links.insert(link.clone());
-    tracing::info!(node, %address, "connected to the agent");
+    let (updates, mut first_snapshot) = (link.watch().await?, seen.subscribe());
 
     let declare = async {
+        // The declaration says which of the agent's devices other nodes name, so the inventory comes first. The agent
+        // counts as connected only once that shows the declared pools.
+        timeout(FIRST_SNAPSHOT, first_snapshot.changed()).await.context("it sends no inventory")??;
+        let mut declared = context.cache.read().declaration(&node);
+        link.configure(declared.clone()).await?;
+        context.links.insert(link.clone());
+        context.cache.update(|world| world.set_connection(&node, Connection::Up));
+        tracing::info!(node, %address, "connected to the agent");
         loop {
             ensure!(context.cache.read().agent_address(&node) == Some(address), "its pod was replaced");
             let declaration = context.cache.read().declaration(&node);
@@ -107,7 +120,7 @@ async fn follow(
         match message.update {
             Some(Update::Snapshot(info)) => {
                 let revision = info.revision;
-                context.cache.update(|world| world.set_inventory(node, info));
+                context.cache.update(|world| world.replace_inventory(node, info));
                 seen.send_replace(revision);
             }
             Some(Update::Change(change)) => {

@@ -54,6 +54,29 @@ impl CleanupSpec {
         duration(&self.delay)
     }
 
+    /// The copy in a PersistentVolume's annotation. A field that is not known may be a misspelt `delay`.
+    pub(crate) fn from_json(json: &str) -> Option<Self> {
+        let fields: serde_json::Map<_, _> = serde_json::from_str(json).ok()?;
+        let is_known = |name: &String| ["delay", "method", "passes", "script", "stallTimeout"].contains(&name.as_str());
+        fields.keys().all(is_known).then(|| serde_json::from_value(fields.into()).ok())?
+    }
+
+    /// These settings, but with the other's delay if that is longer, and its method if that is stronger.
+    pub(crate) fn or_safer(mut self, other: &Self, on_device: bool) -> Self {
+        // Files are removed whatever the method, so there a script can only add to the wipe.
+        let strength = |cleanup: &Self| match on_device {
+            true => cleanup.to_proto(false).strength_on_device(),
+            false => ((cleanup.method == CleanupMethod::Script).into(), 0),
+        };
+        if strength(other) > strength(&self) {
+            (self.method, self.passes, self.script) = (other.method, other.passes, other.script.clone());
+        }
+        if other.delay() > self.delay() {
+            self.delay.clone_from(&other.delay);
+        }
+        self
+    }
+
     pub(crate) fn to_proto(&self, by_job: bool) -> proto::Cleanup {
         let method = match self.method {
             CleanupMethod::Auto => proto::CleanupMethod::Auto,

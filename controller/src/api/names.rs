@@ -19,6 +19,8 @@ pub const LAYOUT: &str = "storage.berth.dev/layout";
 pub const SIZE_ENFORCED: &str = "storage.berth.dev/size-enforced";
 /// On a PersistentVolume: its LocalStorage's `cleanup` as JSON, for when that is gone.
 pub const CLEANUP: &str = "storage.berth.dev/cleanup";
+/// On a device's PersistentVolume: every identifier that the device shows, as JSON, for a node that has lost its records.
+pub const DEVICE_IDENTIFIERS: &str = "storage.berth.dev/device-identifiers";
 /// On a Node: the tokens, separated by commas, of used devices to wipe and offer.
 pub const ENROL: &str = "storage.berth.dev/enrol";
 /// On a Node: the IDs or paths, separated by commas, of the pools and devices that take no new volumes.
@@ -70,6 +72,11 @@ pub mod ledger {
     pub const LOST: &str = "lost.";
     /// Likewise before a group.
     pub const GROUP: &str = "group.";
+
+    /// Before the ID of a pool or device that two nodes have shown for different disks.
+    pub const NODE_LOCAL: &str = "node-local.";
+    /// Before a volume's ID, a dot and a node: the purge that its Node asks for has lapsed.
+    pub const LAPSED: &str = "lapsed.";
 
     /// It is cut to the length that a key may have.
     pub fn key(kind: &str, name: &str) -> String {

@@ -18,6 +18,7 @@ use super::{AntiAffinitySpec, CapacitySpec, CleanupSpec, LocalStorageStatus, Los
     doc = "LocalStorage offers the nodes' disks, or folders on them, as a StorageClass. Deleting it destroys no data.",
     status = "LocalStorageStatus",
     derive = "PartialEq",
+    derive = "Default",
     annotation("helm.sh/resource-policy", "keep"),
     validation = Rule::new(
         "(has(self.spec.storageClass.name) ? self.spec.storageClass.name : self.metadata.name) == \
@@ -236,6 +237,14 @@ impl From<Layout> for proto::Layout {
     }
 }
 
+impl Layout {
+    /// The layout of this name, as a PersistentVolume's annotation has it.
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        serde_json::from_value(name.into()).ok()
+    }
+}
+
+/// `Unspecified` stands for a layout that this release does not know, so rule that out first.
 impl From<proto::Layout> for Layout {
     fn from(layout: proto::Layout) -> Self {
         match layout {

@@ -1,9 +1,13 @@
 //! Berth's own CA.
 
-use berth_shared::tls::{AGENT_NAME, CONTROLLER_NAME, Credentials};
+use berth_shared::tls::{self, AGENT_NAME, CONTROLLER_NAME, Credentials};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
+};
+use rustls::{
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+    pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
 };
 use time::{Duration, OffsetDateTime};
 
@@ -40,7 +44,22 @@ fn ca_params(now: OffsetDateTime) -> CertificateParams {
     params
 }
 
+/// Checks an agent's files as a connection would: the key is the certificate's, and the CA has signed that.
+pub(super) fn verify_agent(credentials: &Credentials, now: OffsetDateTime) -> anyhow::Result<()> {
+    credentials.server()?;
+    let verifier = WebPkiServerVerifier::builder_with_provider(credentials.roots()?.into(), tls::provider()).build()?;
+    let certificate = CertificateDer::from_pem_slice(credentials.certificate.as_bytes())?;
+    let now = UnixTime::since_unix_epoch((now - OffsetDateTime::UNIX_EPOCH).try_into()?);
+    verifier.verify_server_cert(&certificate, &[], &ServerName::try_from(AGENT_NAME)?, &[], now)?;
+    Ok(())
+}
+
 impl Authority {
+    /// Whether what it issues is accepted.
+    pub(super) fn is_usable(&self, now: OffsetDateTime) -> bool {
+        self.issue(Role::Agent, now).is_ok_and(|issued| verify_agent(&issued, now).is_ok())
+    }
+
     pub fn generate(now: OffsetDateTime) -> Result<Self, rcgen::Error> {
         let key = KeyPair::generate()?;
         Ok(Self { certificate: ca_params(now).self_signed(&key)?.pem(), key: key.serialize_pem() })

@@ -5,28 +5,29 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use anyhow::Context;
+use anyhow::Context as _;
 use berth_shared::{
     crash,
     retry::Backoff,
-    tls::{CA_FILE, CERTIFICATE_FILE, KEY_FILE},
+    tls::{CA_FILE, CERTIFICATE_FILE, Credentials, KEY_FILE},
 };
 use futures::StreamExt;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
-    ResourceExt,
+    Resource, ResourceExt,
     api::{ObjectMeta, PostParams},
     runtime::{WatchStreamExt, watcher::watch_object},
 };
 use rustls::ClientConfig;
 use time::OffsetDateTime;
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use tokio::{sync::watch, time::timeout};
 
-use super::authority::{Authority, CA_LIFE, LEAF_LIFE, Role};
-use crate::{api::names, kubernetes::Kubernetes};
+use super::authority::{Authority, CA_LIFE, LEAF_LIFE, Role, verify_agent};
+use crate::{
+    api::names,
+    events::{Events, Reason},
+    kubernetes::Kubernetes,
+};
 
 const CA_SECRET: &str = "berth-ca";
 /// The stem of the names of the present CA's files.
@@ -45,6 +46,7 @@ pub type Identities = Arc<[Arc<ClientConfig>]>;
 pub struct Secrets<'a> {
     pub kubernetes: &'a Kubernetes,
     pub namespace: &'a str,
+    pub events: &'a Events,
 }
 
 fn secret(name: &str, now: OffsetDateTime, files: impl IntoIterator<Item = (impl Into<String>, String)>) -> Secret {
@@ -81,9 +83,14 @@ fn retired(secret: &Secret, now: OffsetDateTime) -> impl Iterator<Item = (String
     stems.filter(is_recent).filter_map(|stem| Some((stem.into(), authority(secret, stem)?))).take(MAX_RETIRED)
 }
 
-/// The Secret of a new CA, if there is none, it is due, or an admin asks for one.
+fn has_usable_ca(secret: &Secret, now: OffsetDateTime) -> bool {
+    authority(secret, CA).is_some_and(|ca| ca.is_usable(now))
+}
+
+/// The Secret of a new CA, if there is none that can be used, it is due, or an admin asks for one.
 fn next_ca(old: Option<&Secret>, now: OffsetDateTime) -> anyhow::Result<Option<Secret>> {
-    if old.is_some_and(|old| is_young(old, CA_LIFE, now) && !old.annotations().contains_key(names::ROTATE)) {
+    let stays = |old: &Secret| is_young(old, CA_LIFE, now) && !old.annotations().contains_key(names::ROTATE);
+    if old.is_some_and(|old| stays(old) && has_usable_ca(old, now)) {
         return Ok(None);
     }
     let last = old.and_then(|old| Some((format!("{RETIRED}{}", now.unix_timestamp()), authority(old, CA)?)));
@@ -94,68 +101,103 @@ fn next_ca(old: Option<&Secret>, now: OffsetDateTime) -> anyhow::Result<Option<S
     Ok(Some(secret(CA_SECRET, now, files)))
 }
 
-/// Whether the agents' Secret is whole, from this CA, and in the first half of its life.
+fn has_usable_certificate(secret: &Secret, now: OffsetDateTime) -> bool {
+    let credentials = || {
+        let [ca, certificate, key] = [CA_FILE, CERTIFICATE_FILE, KEY_FILE].map(|name| file(secret, name));
+        Some(Credentials { ca: ca?, certificate: certificate?, key: key? })
+    };
+    credentials().is_some_and(|credentials| verify_agent(&credentials, now).is_ok())
+}
+
+/// Whether the agents' Secret can be used, is from this CA, and is in the first half of its life.
 fn is_current(secret: &Secret, authority: &Authority, now: OffsetDateTime) -> bool {
     file(secret, CA_FILE).as_ref() == Some(&authority.certificate)
-        && file(secret, CERTIFICATE_FILE).and(file(secret, KEY_FILE)).is_some()
         && is_young(secret, LEAF_LIFE, now)
+        && has_usable_certificate(secret, now)
 }
 
 impl Secrets<'_> {
-    /// Makes what is missing or due, trying until it can.
-    pub async fn settle(&self) -> Identities {
-        let mut backoff = Backoff::up_to(Duration::from_secs(30));
-        loop {
-            match self.try_settle(OffsetDateTime::now_utc()).await {
-                Ok(identities) => return identities,
-                Err(error) => tracing::warn!(error = format!("{error:#}"), "cannot set up the certificates"),
+    /// Makes what is missing, damaged or due. Returns the identities or why there are none, and whether all is well.
+    pub async fn settle(&self) -> (Result<Identities, String>, bool) {
+        let now = OffsetDateTime::now_utc();
+        let complain = |error: anyhow::Error| {
+            tracing::warn!(error = format!("{error:#}"), "cannot set up the certificates");
+            format!("{error:#}")
+        };
+        match self.settle_ca(now).await.with_context(|| format!("cannot make or read the Secret {CA_SECRET}")) {
+            Ok((current, identities)) => {
+                (Ok(identities), self.settle_agents(&current, now).await.map_err(complain).is_ok())
             }
-            sleep(backoff.next_delay()).await;
+            Err(error) => (Err(complain(error)), false),
         }
     }
 
-    /// Renews until dropped.
-    pub async fn renew(&self, identities: watch::Sender<Identities>) {
-        let changes = watch_object(self.kubernetes.within::<Secret>(self.namespace), CA_SECRET).default_backoff();
+    /// Renews and mends until dropped.
+    pub async fn renew(&self, identities: watch::Sender<Result<Identities, String>>) {
+        let changes = |name| watch_object(self.kubernetes.within::<Secret>(self.namespace), name).default_backoff();
+        let changes = futures::stream::select(changes(CA_SECRET), changes(AGENT_SECRET));
         let mut changes = pin!(changes.filter_map(async |change| change.ok()));
+        let mut backoff = Backoff::up_to(Duration::from_secs(30));
+        let mut pause = backoff.next_delay();
         loop {
-            timeout(CHECK_EVERY, changes.next()).await.ok();
-            identities.send_replace(self.settle().await);
+            timeout(pause, changes.next()).await.ok();
+            let (settled, is_well) = self.settle().await;
+            // The identities that this leader has stay good while the Secret cannot be read or mended.
+            if settled.is_ok() || identities.borrow().is_err() {
+                identities.send_replace(settled).ok();
+            }
+            pause = if is_well { CHECK_EVERY } else { backoff.next_delay() };
         }
     }
 
-    async fn try_settle(&self, now: OffsetDateTime) -> anyhow::Result<Identities> {
+    /// Of a Secret that cannot be decoded this has only the metadata, so that it is replaced like any damaged one.
+    async fn read(&self, name: &str) -> anyhow::Result<Option<Secret>> {
         let api = self.kubernetes.within::<Secret>(self.namespace);
-        let old = self.kubernetes.send(api.get_opt(CA_SECRET)).await?;
+        Ok(self.kubernetes.send(api.get_opt(name)).await?.map(|secret| secret.object))
+    }
+
+    async fn settle_ca(&self, now: OffsetDateTime) -> anyhow::Result<(Authority, Identities)> {
+        let old = self.read(CA_SECRET).await?;
+        let was_damaged = old.as_ref().is_some_and(|old| !has_usable_ca(old, now));
         let ca = match next_ca(old.as_ref(), now)? {
-            Some(new) => self.put(old, new).await.inspect(|_| crash::point("save the CA"))?,
+            Some(new) => self.put(old, new, was_damaged).await.inspect(|_| crash::point("save the CA"))?,
             None => old.unwrap_or_default(),
         };
-        let damaged = || format!("the Secret {CA_SECRET} is damaged: delete it to get a new CA");
-        let current = authority(&ca, CA).with_context(damaged)?;
+        let current = authority(&ca, CA).context("it has no CA")?;
         let identity = |ca: &Authority| anyhow::Ok(ca.issue(Role::Controller, now)?.client()?);
         let earlier = retired(&ca, now).filter_map(|(_, ca)| identity(&ca).ok());
-        let identities = [identity(&current).with_context(damaged)?].into_iter().chain(earlier).collect();
-
-        let old = self.kubernetes.send(api.get_opt(AGENT_SECRET)).await?;
-        if !old.as_ref().is_some_and(|old| is_current(old, &current, now)) {
-            let agent = current.issue(Role::Agent, now)?;
-            let files = [(CA_FILE, agent.ca), (CERTIFICATE_FILE, agent.certificate), (KEY_FILE, agent.key)];
-            self.put(old, secret(AGENT_SECRET, now, files)).await?;
-            crash::point("save the agents' certificate");
-        }
-        Ok(identities)
+        let identities = [identity(&current)?].into_iter().chain(earlier).collect();
+        Ok((current, identities))
     }
 
-    async fn put(&self, old: Option<Secret>, mut new: Secret) -> anyhow::Result<Secret> {
+    async fn settle_agents(&self, ca: &Authority, now: OffsetDateTime) -> anyhow::Result<()> {
+        let old = self.read(AGENT_SECRET).await?;
+        if old.as_ref().is_some_and(|old| is_current(old, ca, now)) {
+            return Ok(());
+        }
+        let was_damaged = old.as_ref().is_some_and(|old| !has_usable_certificate(old, now));
+        let agent = ca.issue(Role::Agent, now)?;
+        let files = [(CA_FILE, agent.ca), (CERTIFICATE_FILE, agent.certificate), (KEY_FILE, agent.key)];
+        self.put(old, secret(AGENT_SECRET, now, files), was_damaged).await?;
+        crash::point("save the agents' certificate");
+        Ok(())
+    }
+
+    async fn put(&self, old: Option<Secret>, mut new: Secret, was_damaged: bool) -> anyhow::Result<Secret> {
         let (api, params, name) = (self.kubernetes.within(self.namespace), PostParams::default(), new.name_any());
         new.metadata.resource_version = old.as_ref().and_then(ResourceExt::resource_version);
-        let saved = match old {
+        let new = new.into();
+        let saved: crate::decode::Decoded<Secret> = match old {
             Some(_) => self.kubernetes.send(api.replace(&name, &params, &new)).await?,
             None => self.kubernetes.send(api.create(&params, &new)).await?,
         };
         tracing::info!(secret = name, "issued a certificate");
-        Ok(saved)
+        if was_damaged {
+            let message = "its certificate or key could not be used, so Berth has issued a new one. Each agent gets \
+                           it within about two minutes, or at once when its pod is restarted";
+            self.events.tell(saved.object.object_ref(&()), Reason::SecretReplaced, message.into());
+        }
+        Ok(saved.object)
     }
 }
 
@@ -167,11 +209,30 @@ mod tests {
     fn the_agents_certificate_is_replaced_at_half_its_life_or_with_its_ca() {
         let now = OffsetDateTime::UNIX_EPOCH + time::Duration::days(20_000);
         let [authority, other] = [(); 2].map(|()| Authority::generate(now).unwrap());
-        let files = [(CA_FILE, authority.certificate.clone()), (CERTIFICATE_FILE, "c".into()), (KEY_FILE, "k".into())];
-        let issued = secret(AGENT_SECRET, now, files);
+        let [own, foreign] = [&authority, &other].map(|ca| ca.issue(Role::Agent, now).unwrap());
+        let with = |certificate: &str, key: &str| {
+            let files = [(CA_FILE, own.ca.clone()), (CERTIFICATE_FILE, certificate.into()), (KEY_FILE, key.into())];
+            secret(AGENT_SECRET, now, files)
+        };
+        for damaged in
+            [with("garbage", &own.key), with(&own.certificate, &foreign.key), with(&foreign.certificate, &foreign.key)]
+        {
+            assert!(!is_current(&damaged, &authority, now));
+        }
+        let issued = with(&own.certificate, &own.key);
         assert!(is_current(&issued, &authority, now + time::Duration::days(180)));
         assert!(!is_current(&issued, &authority, now + time::Duration::days(185)));
         assert!(!is_current(&issued, &other, now));
+    }
+
+    #[test]
+    fn a_ca_whose_key_is_garbled_or_anothers_is_replaced() {
+        let now = OffsetDateTime::UNIX_EPOCH + time::Duration::days(20_000);
+        let [own, other] = [(); 2].map(|()| Authority::generate(now).unwrap());
+        for (key, is_replaced) in [(own.key, false), (other.key, true), ("garbage".into(), true)] {
+            let old = secret(CA_SECRET, now, [("ca.crt", own.certificate.clone()), ("ca.key", key)]);
+            assert_eq!(next_ca(Some(&old), now).unwrap().is_some(), is_replaced);
+        }
     }
 
     #[test]

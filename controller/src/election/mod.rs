@@ -20,14 +20,17 @@ use serde_json::{Value, json};
 use timing::{LEASE, Observer, RENEW_EVERY, TENURE};
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-use crate::kubernetes::{ApiError, Kubernetes};
+use crate::{
+    decode::Decoded,
+    kubernetes::{ApiError, Kubernetes},
+};
 
 const NAME: &str = "berth-controller";
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Election {
     kubernetes: Kubernetes,
-    leases: Api<Lease>,
+    leases: Api<Decoded<Lease>>,
     identity: String,
 }
 
@@ -39,13 +42,13 @@ impl Election {
     /// Waits until this replica leads. Returns when it sent its write.
     pub async fn win(&self) -> Instant {
         let mut changes = pin!(watch_object(self.leases.clone(), NAME).default_backoff());
-        let (mut observer, mut lease, mut free_at) = (Observer::default(), None::<Lease>, None);
+        let (mut observer, mut lease, mut free_at) = (Observer::default(), None::<Decoded<Lease>>, None);
         loop {
             let seen = tokio::select! {
                 Some(change) = changes.next() => change.map_err(|error| text::chain(&error)),
                 () = sleep_until(free_at.unwrap_or_else(Instant::now)), if free_at.is_some() => {
                     let sent = Instant::now();
-                    match self.take(lease.clone()).await {
+                    match self.take(lease.clone().map(|lease| lease.object)).await {
                         Ok(()) if sent.elapsed() < TENURE => return sent,
                         Err(error) if !error.is_stale() => tracing::warn!(error = text::chain(&error), "cannot take the Lease"),
                         _ => {}
@@ -80,7 +83,7 @@ impl Election {
             renew_time: Some(now),
             ..Default::default()
         });
-        let params = PostParams::default();
+        let (params, lease) = (PostParams::default(), lease.into());
         if exists {
             self.kubernetes.send(self.leases.replace(NAME, &params, &lease)).await.map(drop)
         } else {
@@ -130,7 +133,9 @@ impl Election {
     }
 }
 
-fn version_and_holder(lease: &Lease) -> (&str, &str) {
+/// A Lease that cannot be read has an unknown holder. Taking it writes it anew.
+fn version_and_holder(Decoded { object: lease, unreadable }: &Decoded<Lease>) -> (&str, &str) {
     let holder = lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref());
+    let holder = holder.or(unreadable.as_ref().map(|_| "(unknown)"));
     (lease.metadata.resource_version.as_deref().unwrap_or_default(), holder.unwrap_or_default())
 }

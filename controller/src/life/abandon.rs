@@ -68,7 +68,8 @@ impl Task {
         for params in
             [any().fields(&format!("metadata.name={name}")), any().labels(&format!("{}={hostname}", k8s::HOSTNAME))]
         {
-            if !self.read("look for the Node", nodes.list_metadata(&params)).await?.items.is_empty() {
+            let found = self.context.kubernetes.find(&nodes, &params, |_| true).await;
+            if !found.map_err(|error| Error::Api("look for the Node", error))?.is_empty() {
                 return Ok(true);
             }
         }
@@ -119,8 +120,8 @@ impl Task {
         for pod in pods {
             // No kubelet would confirm the end of a pod on a dead node.
             let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
-            let is_alive =
-                node.is_some_and(|node| self.context.cache.read().nodes.get(node).is_some_and(|node| node.ready));
+            let is_alive = node
+                .is_some_and(|node| self.context.cache.read().nodes.get(node).is_some_and(|node| node.may_be_alive()));
             if pod.metadata.deletion_timestamp.is_none() || !is_alive {
                 let params = DeleteParams { grace_period_seconds: (!is_alive).then_some(0), ..only(pod.uid(), None) };
                 let (pods, name) = (kubernetes.within::<Pod>(&claim.reference.namespace), pod.name_any());

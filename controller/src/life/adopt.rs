@@ -15,7 +15,8 @@ use crate::{
     agents::Hindrance,
     api::names::{self, k8s},
     events::{Notice, Reason},
-    model::{Node, Pv, Site},
+    ledger,
+    model::{Ledger, Node, Pv, Site, Wish},
 };
 
 impl Task {
@@ -42,7 +43,11 @@ impl Task {
             }
             Adoption::Create(_, manifest) => {
                 let api = self.context.kubernetes.all::<PersistentVolume>();
-                self.write("save the adopted PersistentVolume", api.create(&PostParams::default(), manifest)).await?;
+                self.write(
+                    "save the adopted PersistentVolume",
+                    api.create(&PostParams::default(), &(**manifest).clone().into()),
+                )
+                .await?;
             }
             Adoption::Swap(pv, site, previous, claim) => {
                 let (previous_pv_uid, claim) = (previous.to_string(), claim.to_proto());
@@ -57,19 +62,63 @@ impl Task {
         Ok(Outcome::Written)
     }
 
+    /// Whether live reads show the purge as asked for, and not as lapsed.
+    async fn purge_stands(&self, site: &Site, owner: &Uid) -> Result<bool, Error> {
+        let kubernetes = &self.context.kubernetes;
+        let by_name = kube::api::ListParams::default().fields(&format!("metadata.name={}", site.node));
+        let nodes = kubernetes.find(&kubernetes.all(), &by_name, |_| true).await;
+        let nodes = nodes.map_err(|error| Error::Api("read the Node", error))?;
+        let asked = (self.id.clone(), Wish::Purge { token: owner.to_string() });
+        let ledger = ledger::read(&self.context).await.map_err(|error| Error::Api("read the ledger", error))?;
+        Ok(nodes.into_iter().any(|node| Node::from_object(node).wishes.contains(&asked))
+            && !ledger.has_lapsed(&site.node, &self.id, owner.as_str()))
+    }
+
+    /// Records that a purge does nothing from now on, unless the volume turns out to have lost its PersistentVolume.
+    pub(super) async fn lapse_purge(&self, node: &str, token: &str, why: &str) -> Result<Outcome, Error> {
+        let is_cached = self.context.cache.read().pvs.contains_key(&self.id);
+        if is_cached && matches!(self.live_pv().await, Ok(None)) {
+            return Ok(Outcome::Written);
+        }
+        let (key, value) = Ledger::lapsed_purge(node, &self.id, token);
+        let seen = self.context.cache.read().ledger.clone();
+        match ledger::write(&self.context, &seen, [(key, Some(value))].into()).await {
+            Err(error) if error.is_stale() => return Ok(Outcome::Written),
+            written => written.map_err(|error| Error::Api("record that the purge has lapsed", error))?,
+        }
+        let message = format!(
+            "volume {} is not purged, now or later, since {why}: remove the Node's annotation {}{}",
+            self.id,
+            names::PURGE_PREFIX,
+            self.id
+        );
+        self.context.events.tell(Node::reference(node), Reason::VolumeFailedDelete, message);
+        Ok(Outcome::Written)
+    }
+
     /// The agent wipes only if the record still has `owner`, so an adoption that came first stands.
     pub(super) async fn purge(&self, site: &Site, owner: &Uid) -> Result<Outcome, Error> {
         self.context.cache.read().claimed_by_stranger(&self.id).map_err(Error::Other)?;
         if self.live_pv().await?.is_some_and(|pv| pv.site().is_none_or(|named| named.pool == site.pool)) {
-            return Err(Error::Other(format!("PersistentVolume {} names the disk, so it is not wiped", self.id)));
+            // The purge lapses once the watch shows that.
+            return Ok(Outcome::Written);
+        }
+        // The request may have been withdrawn, or have lapsed under another leader.
+        let is_wiping =
+            |volume: &crate::model::Stored| volume.site == *site && volume.state == proto::VolumeState::Wiping;
+        if !self.context.cache.read().stored(&self.id).iter().any(is_wiping) && !self.purge_stands(site, owner).await? {
+            return Ok(Outcome::Written);
         }
         let cleanup = {
             let world = self.context.cache.read();
             let storage = world.reach(site).ok().and_then(|pool| world.storages.get(&pool.storage));
             storage.map(|storage| storage.spec.cleanup.to_proto(false))
         };
-        let request =
-            proto::CleanRequest { cleanup, ..clean_request(&self.id, site, Condition::PvUid(owner.to_string())) };
+        let request = proto::CleanRequest {
+            cleanup,
+            keep_stronger_method: true,
+            ..clean_request(&self.id, site, Condition::PvUid(owner.to_string()))
+        };
         let notice = |reason, message| Notice { about: Node::reference(&site.node), reason, message };
         Ok(match self.context.links.get(&site.node)?.clean(request).await? {
             Some(Hindrance::Silent) => Outcome::Idle(Some(Duration::ZERO)),

@@ -15,6 +15,11 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// How long until the same node is handed back again.
 const HAND_BACK_AGAIN: Duration = Duration::from_secs(30);
 
+/// A placement holds the lock on the world. One that finds nothing is followed by a rest so many times as long.
+const REST_FACTOR: u32 = 20;
+/// A quicker one is not worth a rest.
+const QUICK: Duration = Duration::from_millis(2);
+
 #[derive(Default)]
 pub struct Attempts {
     /// Each with the time until which it counts.
@@ -22,6 +27,7 @@ pub struct Attempts {
     stale_versions: HashMap<Uid, String>,
     refused: HashMap<Site, (Instant, String)>,
     patient_until: Option<Instant>,
+    rests_until: Option<Instant>,
 }
 
 impl Attempts {
@@ -41,6 +47,16 @@ impl Attempts {
         let refusals = self.refused.values().map(|(until, _)| until);
         let times = self.handed_back.values().chain(refusals).chain(&self.patient_until);
         times.filter_map(|time| time.checked_duration_since(now)).min()
+    }
+
+    /// Notes a placement that took so long and found nothing.
+    pub fn searched_in_vain(&mut self, took: Duration, now: Instant) {
+        self.rests_until = (took > QUICK).then(|| now + took * REST_FACTOR);
+    }
+
+    /// How long until the pod's claims may be placed again, if not now.
+    pub fn rest_left(&self, now: Instant) -> Option<Duration> {
+        self.rests_until?.checked_duration_since(now)
     }
 
     pub fn await_siblings(&mut self, now: Instant) {

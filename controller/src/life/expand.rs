@@ -90,7 +90,7 @@ impl Task {
     /// The PersistentVolume has more than the claim's status says.
     pub(super) async fn finish_growth(&self, growth: &Growth, paused: Option<&Workload>) -> Result<Outcome, Error> {
         let Growth { pv, claim, resize, .. } = growth;
-        let has_filesystem = !pv.block && matches!(pv.layout, Layout::Image | Layout::Device);
+        let has_filesystem = !pv.block && matches!(pv.layout, Some(Layout::Image | Layout::Device));
         // XFS grows only while it is mounted.
         let offline = match has_filesystem && !pv.is_xfs && self.context.options.offline_expansion {
             true => self.grow_offline(growth, paused).await?,

@@ -7,10 +7,7 @@ use serde_json::json;
 
 use super::{Error, Outcome, Task};
 use crate::{
-    api::{
-        Layout,
-        names::{self, import},
-    },
+    api::names::{self, import},
     events::Reason,
     model::{Pv, Site},
 };
@@ -26,11 +23,8 @@ impl Task {
         };
         let pool_path = pv.site.as_ref().map_or("", |(_, pool_path)| pool_path);
         let outside = |_| Error::Other(format!("{path} is not in the pool {pool_path}"));
-        let within = if pv.layout == Layout::Device {
-            Path::new("")
-        } else {
-            Path::new(path).strip_prefix(pool_path).map_err(outside)?
-        };
+        let within =
+            if pv.is_device() { Path::new("") } else { Path::new(path).strip_prefix(pool_path).map_err(outside)? };
         let request = proto::ImportRequest {
             node,
             pool_id,
@@ -40,7 +34,7 @@ impl Task {
             size_bytes: pv.size.0,
             path: within.to_string_lossy().into(),
             block: pv.block,
-            cleanup: self.context.cache.read().cleanup_of(pv).map(|cleanup| cleanup.to_proto(false)),
+            cleanup: self.context.cache.read().cleanup_of(pv).ok().map(|cleanup| cleanup.to_proto(false)),
         };
         link.import(request).await?;
         if self.answer(pv, import::DONE).await? {

@@ -77,7 +77,7 @@ impl Task {
                 tell(Reason::VolumeDelete, "is to wipe the device: if this lasts, check its pod".into())
             }
             None => {
-                let (jobs, job) = (kubernetes.within(&options.namespace), manifest(template, pv, site));
+                let (jobs, job) = (kubernetes.within::<Job>(&options.namespace), manifest(template, pv, site).into());
                 self.write("create the wipe's Job", jobs.create(&PostParams::default(), &job)).await?;
                 Ok(Outcome::Idle(Some(ASK_EVERY)))
             }

@@ -1,6 +1,6 @@
 //! The PersistentVolume of a volume.
 
-use berth_shared::{bytes::Bytes, proto};
+use berth_shared::{bytes::Bytes, identifiers::Identifiers, proto};
 use k8s_openapi::{
     api::core::v1::{
         LocalVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, ObjectReference, PersistentVolume,
@@ -25,6 +25,8 @@ pub struct Manifest<'a> {
     pub site: &'a Site,
     pub pool_path: &'a str,
     pub hostname: &'a str,
+    /// Of a device.
+    pub identifiers: &'a Identifiers,
     pub volume: &'a proto::Volume,
     pub access_modes: Vec<String>,
     pub claim: ObjectReference,
@@ -47,7 +49,7 @@ impl Manifest<'_> {
 
     /// It has no owner reference, so that no deletion elsewhere can collect it.
     fn build(self, reclaim_policy: &str) -> PersistentVolume {
-        let Self { storage, class, site, pool_path, hostname, volume, access_modes, claim } = self;
+        let Self { storage, class, site, pool_path, hostname, identifiers, volume, access_modes, claim } = self;
         let layout = Layout::from(volume.layout());
         let recorded = Some(volume.fs_type.clone()).filter(|fs_type| !fs_type.is_empty());
         let fs_type = recorded.or_else(|| storage.spec.volumes.fs_type_of(volume.block));
@@ -61,6 +63,8 @@ impl Manifest<'_> {
             (names::SIZE_ENFORCED, volume.size_enforced.to_string()),
             (names::CLEANUP, serde_json::json!(storage.spec.cleanup).to_string()),
         ];
+        let of_device =
+            (!identifiers.is_empty()).then(|| (names::DEVICE_IDENTIFIERS, serde_json::json!(identifiers).to_string()));
         let on_node = NodeSelectorRequirement {
             key: k8s::HOSTNAME.into(),
             operator: "In".into(),
@@ -70,7 +74,9 @@ impl Manifest<'_> {
         PersistentVolume {
             metadata: ObjectMeta {
                 name: Some(volume.id.clone()),
-                annotations: Some(annotations.map(|(key, value)| (key.into(), value)).into()),
+                annotations: Some(
+                    annotations.into_iter().chain(of_device).map(|(key, value)| (key.into(), value)).collect(),
+                ),
                 finalizers: Some(vec![names::FINALIZER.into()]),
                 ..Default::default()
             },

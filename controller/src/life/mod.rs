@@ -14,6 +14,7 @@ mod model;
 mod offline;
 mod provision;
 mod reclaim;
+mod refresh;
 mod requests;
 mod save;
 mod voice;
@@ -31,7 +32,7 @@ use berth_shared::{
     text,
 };
 use clock::{Clock, Now};
-use decide::{Action, Adoption, decide};
+use decide::{Action, Adoption, decide, decide_for_volume};
 use k8s_openapi::jiff::Timestamp;
 use voice::Voice;
 
@@ -41,7 +42,7 @@ use crate::{
     events::{Notice, Reason},
     kubernetes::ApiError,
     model::{Node, Pv, Site},
-    placement::{Decision, History, place},
+    placement::{Decision, History, Why, place},
     workers::Bell,
     world::World,
 };
@@ -72,6 +73,8 @@ enum Outcome {
     Again,
     /// It must wait, for this reason, until something changes or this time has passed.
     Blocked(Notice, Option<Duration>),
+    /// Likewise for a claim that fits nowhere, with the part of the reason whose change is worth another Event.
+    Unplaced(Notice, String, Option<Duration>),
     /// It must wait likewise, and nothing is wrong.
     Idle(Option<Duration>),
 }
@@ -87,16 +90,18 @@ struct Task {
     saves: save::Saves,
     just_saved: Option<Uid>,
     announced: bool,
+    /// This task's turn to bring its PersistentVolume's annotations up to date.
+    refresh_due: Option<Instant>,
     /// Whether this task has wiped the volume and dropped its finalizer.
     reclaimed: bool,
 }
 
 /// Why a volume waits, as far as that follows from the world alone.
 pub fn obstacle(world: &World, id: &VolumeId) -> Option<Notice> {
-    match decide(world, id, Now { time: Timestamp::now(), ..Now::default() }) {
+    match decide_for_volume(world, id, Now { time: Timestamp::now(), ..Now::default() }) {
         Action::Wait(notice) | Action::Delay(notice, _) => Some(notice),
         Action::Provision(claim) => match place(world, &claim, &History { impatient: true, ..History::default() }) {
-            Decision::Wait(message) | Decision::HandBack { why: message, .. } => {
+            Decision::Wait(Why { message, .. }) | Decision::HandBack { why: message, .. } => {
                 Some(Notice { about: claim.reference.to_reference(), reason: Reason::ProvisioningFailed, message })
             }
             _ => None,
@@ -116,6 +121,7 @@ pub async fn run(context: Arc<Context>, all_attempts: Arc<AllAttempts>, mut bell
         saves: Default::default(),
         just_saved: None,
         announced: false,
+        refresh_due: None,
         reclaimed: false,
     };
     let mut backoff = Backoff::up_to(Duration::from_secs(30));
@@ -143,6 +149,10 @@ pub async fn run(context: Arc<Context>, all_attempts: Arc<AllAttempts>, mut bell
             Ok(Outcome::Again) => {}
             Ok(Outcome::Blocked(notice, at_most)) => {
                 task.voice.intend(notice, Instant::now());
+                bell.wait_at_most(task.speak().min(at_most.unwrap_or(RECHECK))).await;
+            }
+            Ok(Outcome::Unplaced(notice, cause, at_most)) => {
+                task.voice.intend_because(notice, &cause, Instant::now());
                 bell.wait_at_most(task.speak().min(at_most.unwrap_or(RECHECK))).await;
             }
             Ok(Outcome::Idle(at_most)) => bell.wait_at_most(at_most.unwrap_or(RECHECK)).await,
@@ -173,7 +183,7 @@ impl Task {
             Action::Provision(claim) => ("provision", self.provision(claim).await),
             Action::Commit(pv, site) => ("commit", self.commit(pv, site).await),
             Action::RecordKeep(pv, claim) => ("keep", self.record_keep(pv, claim.as_ref()).await),
-            Action::RecordCleanup(pv, cleanup) => ("keep", self.record_cleanup(pv, cleanup).await),
+            Action::Refresh(pv, refresh) => ("keep", self.refresh(pv, refresh).await),
             Action::RollBack(site, claim) => ("rollback", self.roll_back(site, claim).await),
             Action::Reclaim(pv, site) => ("reclaim", self.reclaim(pv, site).await),
             Action::LetGo(pv) => ("retain", self.let_go(pv).await),
@@ -186,11 +196,12 @@ impl Task {
             Action::Adopt(step) => ("adopt", self.adopt(step).await),
             Action::Import(pv, site, path) => ("import", self.import(pv, site, path.as_deref()).await),
             Action::Purge(site, owner) => ("purge", self.purge(site, owner).await),
+            Action::LapsePurge { node, token, why } => ("purge", self.lapse_purge(node, token, why).await),
         };
         if operation == "abandon" && result.is_err() {
             self.context.metrics.lost_failures.inc();
         }
-        if !matches!(result, Ok(Outcome::Blocked(..) | Outcome::Idle(_))) {
+        if !matches!(result, Ok(Outcome::Blocked(..) | Outcome::Unplaced(..) | Outcome::Idle(_))) {
             self.context.metrics.operation(operation, matches!(result, Ok(Outcome::Done | Outcome::Written)), started);
         }
         result
@@ -234,7 +245,7 @@ fn failure(action: &Action, error: &Error) -> Notice {
     let (about, reason) = match action {
         Action::Provision(claim) => (claim.reference.to_reference(), Reason::ProvisioningFailed),
         Action::RollBack(_, claim) => (claim.to_reference(), Reason::ProvisioningCleanupFailed),
-        Action::Commit(pv, _) | Action::RecordKeep(pv, _) | Action::RecordCleanup(pv, _) | Action::Retain(pv) => {
+        Action::Commit(pv, _) | Action::RecordKeep(pv, _) | Action::Refresh(pv, _) | Action::Retain(pv) => {
             (pv.to_reference(), Reason::VolumeConditionAbnormal)
         }
         Action::Reclaim(pv, _) | Action::LetGo(pv) => (pv.to_reference(), Reason::VolumeFailedDelete),
@@ -246,7 +257,9 @@ fn failure(action: &Action, error: &Error) -> Notice {
         Action::Adopt(Adoption::Drop(pv, _) | Adoption::Swap(pv, ..)) => (pv.to_reference(), Reason::VolumeFailedAdopt),
         Action::Adopt(Adoption::Create(site, _)) => (Node::reference(&site.node), Reason::VolumeFailedAdopt),
         Action::Import(pv, ..) => (pv.to_reference(), Reason::VolumeFailedImport),
-        Action::Purge(site, _) => (Node::reference(&site.node), Reason::VolumeFailedDelete),
+        Action::Purge(Site { node, .. }, _) | Action::LapsePurge { node, .. } => {
+            (Node::reference(node), Reason::VolumeFailedDelete)
+        }
         Action::Nothing | Action::Wait(_) | Action::Delay(..) => (Default::default(), Reason::VolumeConditionAbnormal),
     };
     Notice { about, reason, message: format!("{} (Berth will try again)", text::chain(error)) }

@@ -176,21 +176,17 @@ impl Task {
     async fn workload_of(&self, pod: &Pod) -> Result<Option<Workload>, ApiError> {
         let (kubernetes, namespace) = (&self.context.kubernetes, pod.namespace().unwrap_or_default());
         Ok(match controller(pod.owner_references()) {
-            Some(owner) if owner.kind == "StatefulSet" => kubernetes
-                .send(kubernetes.within(&namespace).get_opt(&owner.name))
-                .await?
-                .and_then(Workload::from_stateful_set),
+            Some(owner) if owner.kind == "StatefulSet" => {
+                kubernetes.get(&kubernetes.within(&namespace), &owner.name).await?.and_then(Workload::from_stateful_set)
+            }
             Some(owner) if owner.kind == "ReplicaSet" => {
-                let set = kubernetes.send(kubernetes.within::<ReplicaSet>(&namespace).get_opt(&owner.name)).await?;
+                let set = kubernetes.get(&kubernetes.within::<ReplicaSet>(&namespace), &owner.name).await?;
                 let owner = set
                     .as_ref()
                     .and_then(|set| controller(set.owner_references()))
                     .filter(|owner| owner.kind == "Deployment");
                 let Some(owner) = owner else { return Ok(None) };
-                kubernetes
-                    .send(kubernetes.within(&namespace).get_opt(&owner.name))
-                    .await?
-                    .and_then(Workload::from_deployment)
+                kubernetes.get(&kubernetes.within(&namespace), &owner.name).await?.and_then(Workload::from_deployment)
             }
             _ => None,
         })

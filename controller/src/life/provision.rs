@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use berth_shared::{crash, proto, text};
+use berth_shared::{crash, identifiers::Identifiers, proto, text};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{
@@ -33,6 +33,8 @@ pub struct Target {
     pub site: Site,
     pub pool_path: String,
     pub hostname: String,
+    /// Of a device.
+    identifiers: Identifiers,
     /// Whether no earlier try has prepared it there, so that no PersistentVolume can name it.
     is_new: bool,
 }
@@ -42,16 +44,19 @@ impl Target {
         let id = order.claim.volume_id();
         let hostname = world.nodes.get(&site.node).and_then(|node| node.hostname()).cloned().unwrap_or_default();
         let pool_path = world.reach(&site).map(|pool| pool.path.clone()).unwrap_or_default();
+        let device = world.reach(&site).ok().and_then(|pool| pool.device.as_ref());
+        let identifiers = device.map(|device| device.identifiers.clone()).unwrap_or_default();
         let is_new = !world.is_stored_at(&id, &site);
         world.reserve(id, site.clone(), order.request.size);
-        Self { order, site, pool_path, hostname, is_new }
+        Self { order, site, pool_path, hostname, identifiers, is_new }
     }
 
     pub fn manifest(&self, volume: &proto::Volume) -> PersistentVolume {
-        let Self { order, site, pool_path, hostname, .. } = self;
+        let Self { order, site, pool_path, hostname, identifiers, .. } = self;
         let (storage, class, claim) = (&*order.storage, &order.class, order.claim.reference.to_reference());
         let access_modes = order.request.access_modes.clone();
-        Manifest { storage, class, site, pool_path, hostname, volume, access_modes, claim }.provisioning(order)
+        Manifest { storage, class, site, pool_path, hostname, identifiers, volume, access_modes, claim }
+            .provisioning(order)
     }
 
     pub fn request(&self) -> proto::PrepareRequest {
@@ -80,20 +85,27 @@ impl Target {
 impl Task {
     pub(super) async fn provision(&mut self, claim: &Claim) -> Result<Outcome, Error> {
         let about = claim.reference.to_reference();
-        let blocked =
-            |message, at_most| Outcome::Blocked(Notice { about, reason: Reason::ProvisioningFailed, message }, at_most);
+        let notice = |message| Notice { about, reason: Reason::ProvisioningFailed, message };
         if let Some(why) = self.saves.resting() {
-            return Ok(blocked(why, None));
+            return Ok(Outcome::Blocked(notice(why), None));
         }
         let pod = self.context.cache.read().pods_of(claim).first().map(|(uid, ..)| uid.to_string());
         let shared = self.all_attempts.of(pod.as_deref().unwrap_or(claim.reference.uid.as_str()));
         let mut attempts = self.attempts.insert(shared).clone().lock_owned().await;
 
+        if let Some(left) = attempts.rest_left(Instant::now()) {
+            return Ok(Outcome::Idle(Some(left)));
+        }
         // Deciding and reserving are one step, so that no two claims count on the same room.
         let history = attempts.history(Instant::now());
         let placed = self.context.cache.update(|world| {
             let claim = world.claims.get(&claim.reference.uid).filter(|_| !world.pvs.contains_key(&self.id));
-            match claim.filter(|claim| claim.wants_volume()).map(|claim| place(world, claim, &history)) {
+            let started = Instant::now();
+            let decision = claim.filter(|claim| claim.wants_volume()).map(|claim| place(world, claim, &history));
+            if matches!(decision, Some(Decision::Wait(_))) {
+                attempts.searched_in_vain(started.elapsed(), Instant::now());
+            }
+            match decision {
                 Some(Decision::Place(plan)) => {
                     Ok(plan.into_iter().map(|(order, site)| Target::reserve(world, order, site)).collect())
                 }
@@ -121,7 +133,8 @@ impl Task {
                 self.select(claims, Some(node), &mut attempts).await.map(|()| Outcome::Idle(None))
             }
             Err(Some(Decision::Wait(why))) => {
-                self.drop_leftovers().await.map(|()| blocked(why, attempts.next_change(Instant::now())))
+                self.drop_leftovers().await?;
+                Ok(Outcome::Unplaced(notice(why.message), why.cause, attempts.next_change(Instant::now())))
             }
             Err(Some(Decision::Busy)) => Ok(Outcome::Idle(Some(Duration::from_millis(100)))),
             Err(Some(Decision::AwaitSiblings)) => {

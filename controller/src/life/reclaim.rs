@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Error, Outcome, Task};
 use crate::{
     agents::Hindrance,
-    api::{CleanupSpec, Layout, names},
+    api::names,
     events::{Notice, Reason},
     model::{ClaimRef, Phase, Pv, Site, Stored},
 };
@@ -21,6 +21,7 @@ pub fn clean_request(id: &VolumeId, Site { node, pool }: &Site, condition: Condi
         volume_id: id.to_string(),
         condition: Some(condition),
         cleanup: None,
+        keep_stronger_method: false,
     }
 }
 
@@ -31,8 +32,9 @@ impl Task {
         if !begun && !self.pass_point_of_no_return(pv).await? {
             return Ok(Outcome::Written);
         }
-        let by_job = pv.layout == Layout::Device && self.context.options.wipe_job_pod.is_some();
-        let cleanup = self.context.cache.read().cleanup_of(pv).map(|cleanup| cleanup.to_proto(by_job));
+        let by_job = pv.is_device() && self.context.options.wipe_job_pod.is_some();
+        // A wipe that has begun goes on by its recorded method, if no other is known.
+        let cleanup = self.context.cache.read().cleanup_of(pv).ok().map(|cleanup| cleanup.to_proto(by_job));
         let request =
             proto::CleanRequest { cleanup, ..clean_request(&self.id, site, Condition::PvUid(pv.uid.to_string())) };
         match self.context.links.get(&site.node)?.clean(request).await? {
@@ -93,11 +95,6 @@ impl Task {
         Ok(Outcome::Written)
     }
 
-    pub(super) async fn record_cleanup(&self, pv: &Pv, cleanup: &CleanupSpec) -> Result<Outcome, Error> {
-        let change = json!({"metadata": {"uid": pv.uid, "annotations": {names::CLEANUP: json!(cleanup).to_string()}}});
-        self.write("record the cleanup settings", self.patch_pv(change)).await.map(|_| Outcome::Written)
-    }
-
     pub(super) fn tell_kept(&self, claim: &ClaimRef) {
         let message = format!("volume {} will not be wiped when this claim is deleted", self.id);
         self.context.events.tell(claim.to_reference(), Reason::VolumeKept, message);
@@ -106,7 +103,8 @@ impl Task {
     pub(super) async fn roll_back(&self, site: &Site, claim: &ClaimRef) -> Result<Outcome, Error> {
         // The claim is read first: once it is gone, no PersistentVolume that appears later can be bound.
         let claimed = self.live_claim(Some(claim)).await?.is_some();
-        let wanted = self.live_pv().await?.map_or(claimed, |pv| pv.site().is_none_or(|named| named == site));
+        let names_it = |pv: Pv| pv.site().is_none_or(|named| self.context.cache.read().may_be_one_pool(named, site));
+        let wanted = self.live_pv().await?.map_or(claimed, names_it);
         if wanted {
             return Ok(Outcome::Written);
         }

@@ -59,7 +59,7 @@ impl Task {
         self.saves.tried = Instant::now();
         let kubernetes = &self.context.kubernetes;
         let api = kubernetes.all::<PersistentVolume>();
-        let saved = match kubernetes.send(api.create(&PostParams::default(), manifest)).await {
+        let saved = match kubernetes.send(api.create(&PostParams::default(), &manifest.clone().into())).await {
             Err(error) if error.has_code(409) => Ok(kubernetes
                 .send(api.get(self.id.as_str()))
                 .await
@@ -68,6 +68,7 @@ impl Task {
         };
         let refusal = match saved {
             Ok(found) => {
+                let found = found.readable().map_err(|error| Error::Api("read the PersistentVolume", error.into()))?;
                 let same_path =
                     found.spec.as_ref().map(|spec| &spec.local) == manifest.spec.as_ref().map(|spec| &spec.local);
                 let names_claim = |pv: &Pv| pv.claim.as_ref().is_some_and(|named| named.uid == self.id.claim_uid());

@@ -12,14 +12,28 @@ const BETWEEN_REPEATS: Duration = Duration::from_secs(1800);
 #[derive(Default)]
 pub struct Voice {
     /// What there is to say, and since when there has been something.
-    intent: Option<(Notice, Instant)>,
-    said: Option<(Notice, Instant)>,
+    intent: Option<(Statement, Instant)>,
+    said: Option<(Statement, Instant)>,
     interjected: Option<Instant>,
+}
+
+#[derive(Clone)]
+struct Statement {
+    notice: Notice,
+    /// Without figures, such as free space, which drift without being news.
+    cause: String,
 }
 
 impl Voice {
     pub fn intend(&mut self, notice: Notice, now: Instant) {
-        self.intent = Some((notice, self.intent.take().map_or(now, |(_, since)| since)));
+        let cause = notice.message.clone();
+        self.intend_because(notice, &cause, now);
+    }
+
+    /// Likewise for a notice that is news only if `cause` has changed.
+    pub fn intend_because(&mut self, notice: Notice, cause: &str, now: Instant) {
+        let statement = Statement { notice, cause: without_figures(cause) };
+        self.intent = Some((statement, self.intent.take().map_or(now, |(_, since)| since)));
     }
 
     /// Whether a step that may recur, such as handing a claim back, is worth an Event this time.
@@ -40,14 +54,21 @@ impl Voice {
             return (None, at - now);
         }
         self.said = Some((notice.clone(), now));
-        (Some(notice.clone()), BETWEEN_REPEATS)
+        (Some(notice.notice.clone()), BETWEEN_REPEATS)
     }
 }
 
-/// Figures such as free space drift without being news.
-fn is_repeat(said: &Notice, new: &Notice) -> bool {
-    let words = |notice: &Notice| notice.message.replace(|c: char| c.is_ascii_digit() || c == '.', "");
-    (&said.about, said.reason) == (&new.about, new.reason) && words(said) == words(new)
+/// Drops each number, with the unit of a size.
+fn without_figures(text: &str) -> String {
+    let mut parts = text.split(|c: char| c.is_ascii_digit() || c == '.');
+    let first = parts.next().unwrap_or_default();
+    let units = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+    let rest = parts.map(|part| units.iter().find_map(|unit| part.strip_prefix(unit)).unwrap_or(part));
+    [first].into_iter().chain(rest).collect()
+}
+
+fn is_repeat(said: &Statement, new: &Statement) -> bool {
+    (&said.notice.about, said.notice.reason, &said.cause) == (&new.notice.about, new.notice.reason, &new.cause)
 }
 
 #[cfg(test)]
@@ -69,7 +90,7 @@ mod tests {
         let script = [
             (0, "1Gi left"),
             (1, "1Gi left"),
-            (60, "1.5Gi left"),
+            (60, "999.5Mi left"),
             (61, "no agent"),
             (62, "no pool"),
             (1900, "no agent"),
@@ -79,10 +100,13 @@ mod tests {
 
     #[test]
     fn the_same_words_about_another_object_are_news() {
-        let notice = |name| Notice {
-            about: crate::model::Node::reference(name),
-            reason: Reason::VolumeLost,
-            message: "gone".into(),
+        let notice = |name| Statement {
+            notice: Notice {
+                about: crate::model::Node::reference(name),
+                reason: Reason::VolumeLost,
+                message: "gone".into(),
+            },
+            cause: "gone".into(),
         };
         assert!(is_repeat(&notice("a"), &notice("a")) && !is_repeat(&notice("a"), &notice("b")));
     }

@@ -45,6 +45,8 @@ pub enum Connection {
 #[derive(Clone, Debug, Default)]
 pub struct Agent {
     pub connection: Connection,
+    /// Whether it drops a device's record only when it is told that another node surely has that disk.
+    pub knows_identifiers: bool,
     pub pools: Vec<proto::Pool>,
     pub volumes: HashSet<VolumeId>,
 }
@@ -66,7 +68,8 @@ pub struct Stored {
     pub problem: String,
     pub outgrown: bool,
     path: Box<str>,
-    layout: proto::Layout,
+    /// Unspecified if it is frozen, or of a layout that this release does not know.
+    pub layout: proto::Layout,
     block: bool,
     fs_type: Box<str>,
     size_enforced: bool,

@@ -6,7 +6,10 @@ use berth_shared::{
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolumeClaim, PersistentVolumeClaimSpec};
 
 use super::{Resize, annotation, wants_keeping};
-use crate::api::names::{self, PROVISIONER, arango, k8s};
+use crate::{
+    api::names::{self, PROVISIONER, arango, k8s},
+    decode::Decoded,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClaimRef {
@@ -97,6 +100,13 @@ impl Claim {
             resize,
             volume_name: spec.volume_name.filter(|name| !name.is_empty()),
         })
+    }
+
+    /// A claim that cannot be read still exists, may use any volume, and asks for nothing that Berth could give.
+    pub fn from_decoded(Decoded { object, unreadable }: Decoded<PersistentVolumeClaim>) -> Option<Self> {
+        let Some(unreadable) = unreadable else { return Self::from_object(object) };
+        let claim = Self::from_object(PersistentVolumeClaim { spec: Some(Default::default()), ..object })?;
+        Some(Self { request: Err(unreadable.to_string()), ..claim })
     }
 
     /// The ID of the volume that Berth makes for it.

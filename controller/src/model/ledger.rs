@@ -1,11 +1,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
+use berth_shared::ids::{VolumeId, short_hash};
 use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
 
 use super::{Group, age};
-use crate::api::names::ledger::{self, GROUP, HOLD, LOST};
+use crate::api::names::ledger::{self, GROUP, HOLD, LAPSED, LOST, NODE_LOCAL};
 
-/// What must outlive Nodes and PersistentVolumes: maintenance holds, and what was deleted for a loss and when.
+/// What must outlive Nodes and PersistentVolumes: maintenance holds, what was deleted for a loss and when, the IDs
+/// that are not unique, and the purges that have lapsed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     /// Absent while there is no ConfigMap.
@@ -24,6 +26,21 @@ impl Ledger {
     /// The UID of the Node that asked for the hold.
     pub fn hold(&self, node: &str) -> Option<&str> {
         self.entries.get(&ledger::key(HOLD, node)).map(String::as_str)
+    }
+
+    /// Whether two nodes have shown this pool or device ID for different disks.
+    pub fn is_node_local(&self, id: &str) -> bool {
+        self.entries.contains_key(&ledger::key(NODE_LOCAL, id))
+    }
+
+    /// The key and the value that say that a purge has lapsed.
+    pub fn lapsed_purge(node: &str, id: &VolumeId, token: &str) -> (String, String) {
+        (ledger::key(LAPSED, &format!("{id}.{node}")), short_hash([token]))
+    }
+
+    pub fn has_lapsed(&self, node: &str, id: &VolumeId, token: &str) -> bool {
+        let (key, value) = Self::lapsed_purge(node, id, token);
+        self.entries.get(&key) == Some(&value)
     }
 
     /// The names of a kind that were entered within `window`. A time that cannot be read is recent.

@@ -26,7 +26,7 @@ use kube::api::ObjectMeta;
 pub use ledger::{Ledger, LedgerChanges};
 pub use node::Node;
 pub use pod::{Needs, Pod, claims_of};
-pub use pv::{Import, Phase, Pv, Reach, Site};
+pub use pv::{Damage, Import, Phase, Pv, Reach, Site};
 pub use resize::Resize;
 pub use resources::Resources;
 pub use wish::Wish;

@@ -4,7 +4,10 @@ use berth_shared::ids::VolumeId;
 use k8s_openapi::api::core::v1::{self, ObjectReference, Taint};
 
 use super::{Resources, Wish, annotation};
-use crate::api::names::{self, k8s};
+use crate::{
+    api::names::{self, k8s},
+    decode::Decoded,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
@@ -12,6 +15,8 @@ pub struct Node {
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     pub ready: bool,
+    /// Whether only its metadata could be read, so that it may well be Ready.
+    pub unreadable: bool,
     pub cordoned: bool,
     pub allocatable: Resources,
     pub enrol_tokens: Vec<String>,
@@ -38,9 +43,24 @@ impl Node {
             labels: node.metadata.labels.unwrap_or_default(),
             taints: spec.taints.unwrap_or_default(),
             ready: status.conditions.iter().flatten().any(|c| c.type_ == "Ready" && c.status == "True"),
+            unreadable: false,
             cordoned: spec.unschedulable == Some(true) || node.metadata.deletion_timestamp.is_some(),
             allocatable: Resources::parse(status.allocatable.as_ref()),
         }
+    }
+
+    pub fn from_decoded(Decoded { object, unreadable }: Decoded<v1::Node>) -> Self {
+        Self { unreadable: unreadable.is_some(), ..Self::from_object(object) }
+    }
+
+    /// Whether its kubelet may be running.
+    pub fn may_be_alive(&self) -> bool {
+        self.ready || self.unreadable
+    }
+
+    /// Whether the pool of this ID and path is cordoned.
+    pub fn has_cordoned(&self, id: &str, path: &str) -> bool {
+        self.cordoned_pools.iter().any(|name| name == id || name == path)
     }
 
     /// As the kubelet has it in Events, with the name for the UID.

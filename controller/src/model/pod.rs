@@ -11,6 +11,8 @@ pub struct Pod {
     pub requests: Resources,
     /// Its required anti-affinity, which keeps other pods away.
     pub repels: Vec<Repulsion>,
+    /// Its claims, each as `namespace/name`.
+    pub claims: Box<[Box<str>]>,
     /// Present while it has not started, if it has claims.
     pub needs: Option<Box<Needs>>,
 }
@@ -51,6 +53,7 @@ impl Pod {
         let (meta, spec) = (pod.metadata, pod.spec?);
         let (namespace, name) = (meta.namespace?, meta.name?);
         let claims = claims_of(&name, &spec);
+        let full_names = claims.iter().map(|claim| format!("{namespace}/{claim}").into()).collect();
         let (requests, unevaluated) = (requests(&spec), unevaluated(&spec));
         let affinity = spec.affinity.unwrap_or_default();
         let terms =
@@ -79,7 +82,13 @@ impl Pod {
             unevaluated,
         });
         let node = spec.node_name.filter(|node| !node.is_empty());
-        (node.is_some() || needs.is_some()).then(|| Self { node, requests, repels, needs: needs.map(Box::new) })
+        (node.is_some() || needs.is_some()).then(|| Self {
+            node,
+            requests,
+            repels,
+            claims: full_names,
+            needs: needs.map(Box::new),
+        })
     }
 }
 

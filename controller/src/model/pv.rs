@@ -1,5 +1,6 @@
 use berth_shared::{
     bytes::Bytes,
+    identifiers::Identifiers,
     ids::{PoolId, Uid, VolumeId},
     proto,
 };
@@ -9,9 +10,12 @@ use k8s_openapi::{
 };
 
 use super::{ClaimRef, annotation, wants_keeping};
-use crate::api::{
-    CleanupSpec, Layout,
-    names::{self, import, k8s},
+use crate::{
+    api::{
+        CleanupSpec, Layout,
+        names::{self, import, k8s},
+    },
+    decode::Decoded,
 };
 
 /// A pool on a node.
@@ -36,6 +40,17 @@ pub enum Reach {
     Nodes(NodeSelector),
     /// It has an old-style zone or region label, which Berth does not evaluate.
     Zonal,
+    Unreadable,
+}
+
+/// What cannot be read of a PersistentVolume. Berth neither wipes, grows nor gives up its volume meanwhile.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Damage {
+    /// Only its metadata is known.
+    #[error("{0}")]
+    Object(Box<str>),
+    #[error("its annotation {0} is missing or has a value that Berth does not know: restore it, or upgrade Berth")]
+    Annotation(&'static str),
 }
 
 impl Reach {
@@ -73,10 +88,15 @@ pub struct Pv {
     /// The label value that it is tied to.
     pub hostname: String,
     pub storage: String,
-    pub layout: Layout,
+    pub damage: Option<Damage>,
+    /// Absent if the annotation is damaged.
+    pub layout: Option<Layout>,
+    /// What its device shows, if that is recorded.
+    pub identifiers: Option<Box<Identifiers>>,
     pub size: Bytes,
     pub block: bool,
     pub is_xfs: bool,
+    /// Absent if the annotation is missing or damaged.
     pub cleanup: Option<Box<CleanupSpec>>,
     /// Present only if it names a claim by UID.
     pub claim: Option<ClaimRef>,
@@ -97,10 +117,31 @@ pub struct Pv {
 }
 
 impl Pv {
+    /// Berth's own PersistentVolume, or else where another provisioner's can be used.
+    pub fn from_decoded(Decoded { object, unreadable }: Decoded<PersistentVolume>) -> Result<Self, Reach> {
+        let Some(unreadable) = unreadable else {
+            let reach = Reach::of(&object);
+            return Self::from_object(object).ok_or(reach);
+        };
+        let pv = Self::from_object(PersistentVolume { spec: Some(Default::default()), ..object });
+        pv.map(|pv| Self { damage: Some(Damage::Object(unreadable.to_string().into())), ..pv }).ok_or(Reach::Unreadable)
+    }
+
     /// Returns nothing for another provisioner's volume.
     pub fn from_object(pv: PersistentVolume) -> Option<Self> {
         let meta = &pv.metadata;
-        annotation(meta, k8s::PROVISIONED_BY).filter(|&provisioner| provisioner == names::PROVISIONER)?;
+        let has_finalizer = meta.finalizers.iter().flatten().any(|finalizer| finalizer == names::FINALIZER);
+        let provisioner = annotation(meta, k8s::PROVISIONED_BY);
+        if !provisioner.map_or(has_finalizer, |provisioner| provisioner == names::PROVISIONER) {
+            return None;
+        }
+        // A device must count as named even if the layout's annotation is damaged.
+        let layout = match annotation(meta, names::POOL_ID).and_then(|id| id.parse::<PoolId>().ok()) {
+            Some(pool) if pool.is_device() => Some(Layout::Device),
+            _ => annotation(meta, names::LAYOUT).and_then(Layout::from_name),
+        };
+        let damaged = [(k8s::PROVISIONED_BY, provisioner.is_none()), (names::LAYOUT, layout.is_none())];
+        let damage = damaged.into_iter().find_map(|(key, is_damaged)| is_damaged.then_some(Damage::Annotation(key)));
         let spec = pv.spec?;
         let site = || {
             let site = Site {
@@ -137,17 +178,13 @@ impl Pv {
             abandoned: annotation(meta, names::ABANDONED) == meta.uid.as_deref(),
             adopted_from: annotation(meta, names::ADOPTED_FROM).map(Into::into),
             storage: annotation(meta, names::STORAGE).unwrap_or_default().into(),
-            // A device must count as named even if the annotation is damaged.
-            layout: match (annotation(meta, names::LAYOUT), annotation(meta, names::POOL_ID)) {
-                (_, Some(pool)) if pool.parse().is_ok_and(|pool: PoolId| pool.is_device()) => Layout::Device,
-                (Some("Dedicated"), _) => Layout::Dedicated,
-                (Some("Image"), _) => Layout::Image,
-                _ => Layout::Directory,
-            },
+            damage,
+            layout,
+            identifiers: annotation(meta, names::DEVICE_IDENTIFIERS).and_then(|json| serde_json::from_str(json).ok()),
             size: spec.capacity.and_then(|capacity| capacity.get("storage")?.0.parse().ok()).unwrap_or_default(),
             block: spec.volume_mode.as_deref() == Some("Block"),
             is_xfs: spec.local.and_then(|local| local.fs_type).is_some_and(|fs_type| fs_type == "xfs"),
-            cleanup: annotation(meta, names::CLEANUP).and_then(|json| serde_json::from_str(json).ok()),
+            cleanup: annotation(meta, names::CLEANUP).and_then(CleanupSpec::from_json).map(Box::new),
             phase: match status.phase.as_deref() {
                 Some("Bound") => Phase::Bound,
                 Some("Released") => Phase::Released,
@@ -156,7 +193,7 @@ impl Pv {
             },
             reclaim_policy: spec.persistent_volume_reclaim_policy.unwrap_or_default(),
             deleting: meta.deletion_timestamp.is_some(),
-            has_finalizer: meta.finalizers.iter().flatten().any(|finalizer| finalizer == names::FINALIZER),
+            has_finalizer,
             keep: wants_keeping(meta),
             kept_by_claim: claim
                 .as_ref()
@@ -167,6 +204,10 @@ impl Pv {
 
     pub fn name(&self) -> &str {
         self.other_name.as_deref().unwrap_or(self.id.as_str())
+    }
+
+    pub fn is_device(&self) -> bool {
+        self.layout == Some(Layout::Device)
     }
 
     pub fn site(&self) -> Option<&Site> {
@@ -221,11 +262,13 @@ impl Pv {
             abandoned: false,
             adopted_from: None,
             storage: "fast".into(),
-            layout: Layout::Directory,
+            damage: None,
+            layout: Some(Layout::Directory),
+            identifiers: None,
             size: Bytes::mib(1),
             block: false,
             is_xfs: false,
-            cleanup: None,
+            cleanup: Some(Box::default()),
             claim: Some(claim),
             phase: Phase::Bound,
             reclaim_policy: "Delete".into(),

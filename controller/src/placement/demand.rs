@@ -1,6 +1,6 @@
 //! What must be placed together: a claim, and the other new claims of its pod.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{cell::Cell, collections::HashMap, sync::Arc};
 
 use berth_shared::{bytes::Bytes, proto};
 use k8s_openapi::api::core::v1::NodeSelector;
@@ -56,6 +56,8 @@ pub struct Demand<'a> {
     pub other_volumes: Vec<&'a NodeSelector>,
     /// What the pod has that Berth cannot evaluate.
     pub unevaluated: Option<&'static str>,
+    /// How many more pools the search may try, over all nodes, beyond each node's own share.
+    pub spare_tries: Cell<usize>,
 }
 
 impl Order {
@@ -101,6 +103,7 @@ impl<'a> Demand<'a> {
             pod,
             pinned: world.settled_site(&claim.volume_id()).map(|site| site.node.as_str()),
             other_volumes: Vec::new(),
+            spare_tries: Cell::new(super::pack::SPARE_TRIES),
             unevaluated: pod.and_then(|(_, needs)| needs.unevaluated),
         };
         demand.pinned = demand.pinned.or(pod.and_then(|(pod, _)| pod.node.as_deref()));
@@ -146,6 +149,7 @@ impl<'a> Demand<'a> {
             Some(Reach::Everywhere) => {}
             Some(Reach::Nodes(selector)) => self.other_volumes.push(selector),
             Some(Reach::Zonal) => self.unevaluated = Some("a volume that is tied to a zone by a label"),
+            Some(Reach::Unreadable) => self.unevaluated = Some("a PersistentVolume that cannot be read"),
             None => self.unevaluated = Some("a claim that another provisioner has yet to bind"),
         }
         Ok(None)

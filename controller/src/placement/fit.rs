@@ -1,26 +1,22 @@
 //! Whether a node's storage can take a demand, and in which pools.
 
-use std::cmp::Reverse;
-
 use berth_shared::{
     bytes::Bytes,
     ids::PoolId,
-    proto::{Pool, PoolState, VolumeState},
+    proto::{PoolState, VolumeState},
 };
 
 use super::{
     History,
     demand::{Demand, Want},
     matching,
+    pack::{Choice, pack},
     verdict::Unfit,
 };
 use crate::{
     model::{Agent, Node},
     world::World,
 };
-
-/// Packing is exponential at worst. This many steps are enough for six claims on four disks to be searched in full.
-const MAX_STEPS: usize = 20_000;
 
 pub struct Fit<'a> {
     pub node: &'a str,
@@ -36,16 +32,21 @@ pub struct Fit<'a> {
     pub room: Bytes,
 }
 
-/// A pool that one want could use.
-#[derive(Clone, Copy)]
-struct Choice<'a> {
-    pool: &'a Pool,
-    filesystem: &'a str,
-    room: Bytes,
-    /// Zero where the volume exists already, and all the room of a whole disk. The least comes first.
-    needs: Bytes,
-    /// Members of the want's group in the pool.
-    crowd: usize,
+/// The filesystems and devices that some want could use, and what each has free.
+#[derive(Default)]
+struct Spaces<'a> {
+    ids: Vec<&'a str>,
+    rooms: Vec<Bytes>,
+}
+
+impl<'a> Spaces<'a> {
+    fn place_of(&mut self, id: &'a str, room: Bytes) -> usize {
+        self.ids.iter().position(|known| *known == id).unwrap_or_else(|| {
+            self.ids.push(id);
+            self.rooms.push(room);
+            self.ids.len() - 1
+        })
+    }
 }
 
 pub fn on_node<'a>(
@@ -65,17 +66,12 @@ pub fn on_node<'a>(
     }
     world.unique_hostname(node).map_err(Unfit::Hostname)?;
     let agent = world.agent(name).map_err(Unfit::NoAgent)?;
-    let choices =
-        demand.wants.iter().map(|want| choices(world, history, want, name, agent)).collect::<Result<Vec<_>, _>>()?;
+    let mut spaces = Spaces::default();
+    let choices = demand.wants.iter().map(|want| choices(world, history, want, name, agent, &mut spaces));
+    let choices = choices.collect::<Result<Vec<_>, _>>()?;
     let crowd = demand.wants.iter().try_fold(0, |sum: usize, want| Ok(sum.saturating_add(crowd(want, node)?)))?;
 
-    let mut picked = Vec::new();
-    if !pack(&demand.wants, &choices, &mut picked, &mut { MAX_STEPS }) {
-        return Err(Unfit::NotTogether(demand.wants.iter().map(|want| want.order.request.size).sum()));
-    }
-    let mut filesystems: Vec<_> = choices.iter().flatten().map(|choice| (choice.filesystem, choice.room)).collect();
-    filesystems.sort_unstable();
-    filesystems.dedup();
+    let picked = pack(demand, &choices, &spaces.rooms)?;
     Ok(Fit {
         node: name,
         pools: picked
@@ -85,7 +81,7 @@ pub fn on_node<'a>(
         crowd,
         new_volumes: picked.iter().filter(|choice| choice.needs > Bytes::ZERO).count(),
         takes: picked.iter().map(|choice| choice.needs).sum(),
-        room: filesystems.into_iter().map(|(_, room)| room).sum(),
+        room: spaces.rooms.into_iter().sum(),
     })
 }
 
@@ -107,14 +103,15 @@ fn choices<'a>(
     want: &Want,
     node: &str,
     agent: &'a Agent,
+    spaces: &mut Spaces<'a>,
 ) -> Result<Vec<Choice<'a>>, Unfit<'a>> {
     let (settled, size) = (want.settled, want.order.request.size);
     let (mut choices, mut unfit) = (Vec::new(), Unfit::NoPool);
     for pool in &agent.pools {
         let is_here = |site: &crate::model::Site| site.node == node && site.pool.as_str() == pool.id;
         let existing = want.stored.iter().find(|volume| is_here(&volume.site));
-        let offered =
-            (pool.offered || pool.cordoned) && Some(&pool.storage) == want.order.storage.metadata.name.as_ref();
+        let is_declared = pool.offered || pool.cordoned || !pool.shared_with.is_empty();
+        let offered = is_declared && Some(&pool.storage) == want.order.storage.metadata.name.as_ref();
         if !settled.map_or(offered, is_here) {
             continue;
         }
@@ -122,8 +119,9 @@ fn choices<'a>(
         let wiping =
             existing.filter(|volume| volume.state == VolumeState::Wiping).map(|_| "an earlier volume is being removed");
         let cordon = (pool.cordoned && existing.is_none()).then_some("it is cordoned: uncordon it, or add a disk");
-        let problem =
-            (pool.state() != PoolState::Ready).then_some(pool.problem.as_str()).or(wiping).or(cordon).or(refusal);
+        // A ready pool with a problem serves the volumes that it has, and promises nothing more.
+        let is_unusable = pool.state() != PoolState::Ready || !pool.problem.is_empty() && existing.is_none();
+        let problem = is_unusable.then_some(pool.problem.as_str()).or(wiping).or(cordon).or(refusal);
         let (None, Some(space)) = (problem, pool.space()) else {
             if !matches!(unfit, Unfit::Full { .. }) {
                 unfit = Unfit::PoolProblem { path: &pool.path, problem: problem.unwrap_or_default() };
@@ -134,40 +132,15 @@ fn choices<'a>(
         if needs <= room {
             let crowd = want.spread.as_ref().and_then(|spread| spread.by_pool.get(&(node, pool.id.as_str())).copied());
             let needs = if pool.is_whole() && existing.is_none() { room } else { needs };
-            choices.push(Choice { pool, filesystem: space.id, room, needs, crowd: crowd.unwrap_or(0) });
+            choices.push(Choice {
+                pool,
+                filesystem: spaces.place_of(space.id, room),
+                needs,
+                crowd: crowd.unwrap_or(0),
+            });
         } else if !matches!(unfit, Unfit::Full { room: roomier, .. } if roomier > room) {
             unfit = Unfit::Full { path: &pool.path, room, needs };
         }
     }
     if choices.is_empty() { Err(unfit) } else { Ok(choices) }
-}
-
-/// Picks a pool for each remaining want so that no filesystem is overbooked, trying the best first.
-fn pack<'a>(wants: &[Want], choices: &[Vec<Choice<'a>>], picked: &mut Vec<Choice<'a>>, steps: &mut usize) -> bool {
-    let Some((want, own)) = wants.get(picked.len()).zip(choices.get(picked.len())) else { return true };
-    let rank = |choice: &Choice| {
-        let taken: Bytes =
-            picked.iter().filter(|other| other.filesystem == choice.filesystem).map(|other| other.needs).sum();
-        let is_mate = |(other, picked): &(&Want, &Choice)| {
-            want.spread.is_some() && other.order.group == want.order.group && picked.pool.id == choice.pool.id
-        };
-        let mates = wants.iter().zip(picked.iter()).filter(is_mate).count();
-        (taken + choice.needs <= choice.room).then_some((
-            choice.needs,
-            choice.crowd + mates,
-            Reverse(choice.room - taken),
-        ))
-    };
-    let mut ranked: Vec<_> = own.iter().filter_map(|choice| Some((rank(choice)?, *choice))).collect();
-    ranked.sort_by_key(|(rank, _)| *rank);
-    for (_, choice) in ranked {
-        let Some(left) = steps.checked_sub(1) else { return false };
-        *steps = left;
-        picked.push(choice);
-        if pack(wants, choices, picked, steps) {
-            return true;
-        }
-        picked.pop();
-    }
-    false
 }

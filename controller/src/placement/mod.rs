@@ -3,6 +3,7 @@
 mod demand;
 mod fit;
 mod matching;
+mod pack;
 mod pod_fit;
 mod verdict;
 
@@ -13,6 +14,7 @@ use demand::Demand;
 pub use demand::Order;
 use fit::Fit;
 use pod_fit::PodFit;
+pub use verdict::Why;
 use verdict::{Unfit, Verdicts};
 
 use crate::{
@@ -42,7 +44,7 @@ pub enum Decision {
     /// Select a node for claims that the scheduler will not, so that Kubernetes hands them over.
     Select { node: String, claims: Vec<(ClaimRef, String)> },
     /// Nothing can be done for now, for this reason.
-    Wait(String),
+    Wait(Why),
     /// The pod, or the scheduler's choice for its other claims, is about to show.
     AwaitSiblings,
     /// Another task is preparing one of these volumes.
@@ -54,7 +56,7 @@ pub enum Decision {
 pub fn place(world: &World, claim: &Claim, history: &History) -> Decision {
     let demand = match Demand::gather(world, claim) {
         Ok(demand) => demand,
-        Err(why) if world.is_asked_for(claim) => return Decision::Wait(why),
+        Err(why) if world.is_asked_for(claim) => return Decision::Wait(why.into()),
         Err(_) => return Decision::Idle,
     };
     let placer = Placer { world, demand: &demand, history };
@@ -156,13 +158,14 @@ impl<'a> Placer<'a> {
         match self.fit(node) {
             Ok(fit) => self.take(fit),
             Err(unfit) => {
-                Decision::Wait(format!("it must be on node {node}, with its pod or the pod's volumes, but {unfit}"))
+                let message = format!("it must be on node {node}, with its pod or the pod's volumes, but {unfit}");
+                Decision::Wait(Why { message, cause: unfit.cause() })
             }
         }
     }
 
     fn anywhere(&self) -> Decision {
-        self.choose().map_or_else(|verdicts| Decision::Wait(verdicts.to_string()), |fit| self.take(fit))
+        self.choose().map_or_else(|verdicts| Decision::Wait(verdicts.into()), |fit| self.take(fit))
     }
 
     fn at_selected(&self, node: &'a str) -> Decision {
@@ -181,8 +184,9 @@ impl<'a> Placer<'a> {
         let untried = self.world.agents.get(node).is_some_and(|agent| agent.connection == Connection::Untried);
         // With no pod nobody would choose again, so the claim stays unless the node is out of the question.
         let worth_asking = if pod.is_some() { unfit.is_published() || !may_choose } else { unfit.is_final() };
+        let wait = |message| Decision::Wait(Why { message, cause: unfit.cause() });
         if untried {
-            Decision::Wait(why)
+            wait(why)
         } else if worth_asking && !self.history.handed_back.contains(node) {
             let claims =
                 self.demand.wants.iter().map(|want| &want.order.claim).filter(|claim| claim.selected_node.is_some());
@@ -190,11 +194,9 @@ impl<'a> Placer<'a> {
         } else if may_choose {
             self.anywhere()
         } else if let Some(constraint) = unevaluated {
-            Decision::Wait(format!(
-                "{why}. Berth picks no other node, since it cannot evaluate the pod, which has {constraint}"
-            ))
+            wait(format!("{why}. Berth picks no other node, since it cannot evaluate the pod, which has {constraint}"))
         } else {
-            Decision::Wait(why)
+            wait(why)
         }
     }
 
@@ -212,7 +214,7 @@ impl<'a> Placer<'a> {
     fn unselected(&self) -> Decision {
         let pod = PodFit::new(self.world, self.demand, false);
         match self.demand.pod.map(|_| self.best(&pod, false)) {
-            Some(Err(verdicts)) if verdicts.concern_storage() => Decision::Wait(verdicts.to_string()),
+            Some(Err(verdicts)) if verdicts.concern_storage() => Decision::Wait(verdicts.into()),
             _ => Decision::Idle,
         }
     }

@@ -59,6 +59,7 @@ impl<'a> PodFit<'a> {
     /// Checks all but the node's compute resources, and ranks the node by the soft rules, lowest first.
     pub fn allows(&self, name: &str, node: &'a Node) -> Result<(usize, Reverse<i64>), Unfit<'a>> {
         let check = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
+        check(!node.unreadable, Unfit::UnreadableNode)?;
         check(node.ready, Unfit::NotReady)?;
         check(!node.cordoned, Unfit::Cordoned)?;
         let mut soft_taints = 0;

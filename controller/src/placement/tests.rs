@@ -97,7 +97,7 @@ impl Cluster {
                     return Ok(plan);
                 }
                 Decision::HandBack { node, .. } => assert!(history.handed_back.insert(node)),
-                Decision::Wait(why) => return Err(why),
+                Decision::Wait(why) => return Err(why.message),
                 other => panic!("{other:?}"),
             }
         }
@@ -237,6 +237,40 @@ fn a_claim_waits_for_a_pod_that_the_scheduler_has_seen_and_for_a_try_under_way()
     cluster.pod("pod", &["c"], json!({}));
     cluster.settle("c").unwrap();
     assert!(matches!(cluster.decide("c", &History::default()), Decision::Busy));
+}
+
+#[test]
+fn a_pod_that_is_hard_to_pack_costs_a_bounded_search_and_learns_why() {
+    let mut cluster = Cluster::new("Immediate", json!({}));
+    let pools: Vec<_> = (0..12).map(|filesystem| ("a", filesystem, 19)).collect();
+    (0..200).for_each(|n| cluster.node(&format!("n{n}"), "z", &pools));
+    let names: Vec<_> = (0..13).map(|n| format!("c{n}")).collect();
+    names.iter().for_each(|name| cluster.claim(name, "a", 10, None, None));
+    cluster.pod("pod", &names.iter().map(String::as_str).collect::<Vec<_>>(), json!({}));
+    assert!(cluster.node_for("c0").unwrap_err().contains("gave up searching"));
+
+    // The nodes before it have used up the spare tries.
+    cluster.node("roomy", "z", &[("a", 0, 130)]);
+    let (demand, history) =
+        (Demand::gather(&cluster.0, cluster.0.claim_named("db", "c0").unwrap()).unwrap(), History::default());
+    assert_eq!(Placer { world: &cluster.0, demand: &demand, history: &history }.choose().ok().unwrap().node, "roomy");
+    assert!(demand.spare_tries.get() < pools.len());
+}
+
+#[test]
+fn the_cause_of_a_wait_changes_with_its_reason_and_not_with_figures_or_examples() {
+    let mut cluster = Cluster::new("Immediate", json!({}));
+    cluster.claim("c", "a", 1 << 40, None, None);
+    let mut cause_with = |node, pools: &[PoolOn]| {
+        cluster.node(node, "z", pools);
+        match cluster.decide("c", &History::default()) {
+            Decision::Wait(why) => why.cause,
+            other => panic!("{other:?}"),
+        }
+    };
+    let full = cause_with("b", &[("a", 0, 1 << 30)]);
+    assert_eq!(cause_with("a", &[("a", 0, 5), ("a", 1, 1 << 20)]), full);
+    assert_ne!(cause_with("a", &[]), full);
 }
 
 /// A claim's class, size and group.

@@ -27,10 +27,14 @@ pub enum Unfit<'a> {
     Full { path: &'a str, room: Bytes, needs: Bytes },
     #[error("the pod's claims fit one by one, but not together ({0}): free some space or add a disk")]
     NotTogether(Bytes),
+    #[error("Berth gave up searching for pools that hold the pod's claims together: use fewer claims, or add a disk")]
+    TooHardToPack,
     #[error("the claim's group is Required to spread and has a member in {key}={domain}: add a node, or use Preferred")]
     GroupTaken { key: &'a str, domain: &'a str },
     #[error("it has no label {0}, which the claim's group is Required to spread over: add it")]
     NoDomain(&'a str),
+    #[error("its Node cannot be read: run kubectl berth status")]
+    UnreadableNode,
     #[error("it is not Ready")]
     NotReady,
     #[error("it is cordoned")]
@@ -50,7 +54,19 @@ pub enum Unfit<'a> {
 impl Unfit<'_> {
     /// Whether the scheduler can see this for itself, from the nodes and the published capacity.
     pub fn is_published(&self) -> bool {
-        self.concerns_storage() && !matches!(self, Self::NotTogether(_) | Self::GroupTaken { .. } | Self::NoDomain(_))
+        self.concerns_storage()
+            && !matches!(self, Self::NotTogether(_) | Self::TooHardToPack | Self::GroupTaken { .. } | Self::NoDomain(_))
+    }
+
+    /// The reason without its figures, and without the pool or domain that is its example.
+    pub fn cause(&self) -> String {
+        match self {
+            Self::Full { .. } => "full".into(),
+            Self::NotTogether(_) => "not together".into(),
+            Self::GroupTaken { .. } => "group".into(),
+            Self::PoolProblem { problem, .. } => (*problem).into(),
+            other => other.to_string(),
+        }
     }
 
     /// Whether waiting for this node is in vain.
@@ -61,6 +77,34 @@ impl Unfit<'_> {
     fn concerns_storage(&self) -> bool {
         use Unfit::*;
         !matches!(self, NotReady | Cordoned | Tainted(_) | PodSelector | OtherVolume | Repelled | Short(_))
+    }
+}
+
+/// Why a claim waits.
+#[derive(Debug)]
+pub struct Why {
+    pub message: String,
+    /// Equal for two messages that differ only in their figures and examples.
+    pub cause: String,
+}
+
+impl From<String> for Why {
+    fn from(message: String) -> Self {
+        Self { cause: message.clone(), message }
+    }
+}
+
+impl From<Verdicts<'_>> for Why {
+    fn from(verdicts: Verdicts) -> Self {
+        let (mut kinds, mut causes, about_storage) = (Vec::new(), Vec::new(), verdicts.concern_storage());
+        for (_, unfit) in verdicts.0.iter().filter(|(_, unfit)| unfit.concerns_storage() || !about_storage) {
+            if !kinds.contains(&discriminant(unfit)) {
+                kinds.push(discriminant(unfit));
+                causes.push(unfit.cause());
+            }
+        }
+        causes.sort();
+        Self { message: verdicts.to_string(), cause: causes.join(". ") }
     }
 }
 

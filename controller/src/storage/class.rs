@@ -60,6 +60,10 @@ pub fn decide(storage: &LocalStorage, world: &World) -> Step {
     if let Some((_, other)) = world.storage_of(&name).filter(|_| class.storage != wanted.storage) {
         return conflict(format!("belongs to LocalStorage {}: use another class name", other.name_any()));
     }
+    let other_owner = class.storage.as_ref().filter(|_| class.storage != wanted.storage);
+    if let Some(unreadable) = other_owner.and_then(|owner| world.unreadable::<LocalStorage>(owner)) {
+        return conflict(format!("belongs to another LocalStorage. {unreadable}"));
+    }
     if class.owner.is_some() && class.owner != wanted.owner {
         return Step::Replace(class.clone());
     }
@@ -92,5 +96,5 @@ pub async fn apply(kubernetes: &Kubernetes, storage: &LocalStorage, step: &Step)
         }
         Step::Create => {}
     }
-    kubernetes.send(api.create(&PostParams::default(), &wanted)).await.map(|_| crash::point("create the class"))
+    kubernetes.send(api.create(&PostParams::default(), &wanted.into())).await.map(|_| crash::point("create the class"))
 }

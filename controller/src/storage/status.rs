@@ -38,6 +38,13 @@ fn add_up(storage: &LocalStorage, world: &World) -> Totals {
         if let Some(why) = usable.as_ref().err().filter(|_| selected) {
             problem(why.to_string());
         }
+        if selected && world.exceeds_path_limit(node, storage) {
+            problem(format!(
+                "some of its paths are not served, since the LocalStorages of a node may have {} between them, the \
+                 oldest first: use fewer, or globs",
+                proto::MAX_DECLARED_PATHS
+            ));
+        }
         let mut filesystems = BTreeMap::new();
 
         for pool in
@@ -48,6 +55,13 @@ fn add_up(storage: &LocalStorage, world: &World) -> Totals {
             if !pool.problem.is_empty() {
                 let kind = if pool.layout() == proto::Layout::Device { "device" } else { "pool" };
                 problem(format!("{kind} {}: {}", pool.path, pool.problem));
+            }
+            if world.is_cloned_pool(name, pool) {
+                problem(format!(
+                    "pool {}: another node has a copy of it with the same ID, as after cloning a disk. Both are served, \
+                     but Berth cannot tell when one moves: remove berth-pool.json from each copy while it has no volumes",
+                    pool.path
+                ));
             }
             if let Some(space) = pool.space().filter(|_| usable.is_ok() && pool.takes_volumes()) {
                 filesystems.insert(space.id, space.capacity);

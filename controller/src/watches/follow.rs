@@ -6,7 +6,6 @@
 use std::{
     collections::{BTreeMap, HashSet},
     convert::Infallible,
-    fmt::Debug,
     hash::Hash,
     pin::pin,
     time::Duration,
@@ -19,13 +18,16 @@ use kube::{
     Api, Resource,
     api::{ListParams, ObjectMeta, WatchEvent, WatchParams},
 };
-use serde::de::DeserializeOwned;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use crate::{context::Context, world::World};
+use crate::{
+    context::Context,
+    decode::{Decoded, Object, display_name, list_page},
+    world::World,
+};
 
 /// Stands for all watches until each has spoken for itself.
 pub const START: &str = "the cluster";
@@ -54,18 +56,25 @@ impl Freshness {
 /// How one kind of object is kept in the world.
 pub struct Kind<K, Key, T> {
     pub key: fn(&ObjectMeta) -> Option<Key>,
-    pub trim: fn(K) -> Option<T>,
+    pub trim: Trim<K, T>,
     pub set: fn(&mut World, Key, Option<T>),
     pub keys: fn(&World) -> Vec<Key>,
 }
 
+/// What is kept of an object, if anything.
+pub enum Trim<K, T> {
+    /// Of one that cannot be read, the world keeps what it had.
+    Readable(fn(K) -> Option<T>),
+    Any(fn(Decoded<K>) -> Option<T>),
+}
+
 impl<K, Key, T> Kind<K, Key, T>
 where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    K: Object + Send + 'static,
     Key: Hash + Eq + Clone + Send + 'static,
     T: 'static,
 {
-    pub fn watch(self, context: &Context, api: Api<K>, selection: Selection) -> Watch<'_> {
+    pub fn watch(self, context: &Context, api: Api<Decoded<K>>, selection: Selection) -> Watch<'_> {
         Box::new(move |freshness| {
             let name = format!("{} {}", K::plural(&()), selection.label_selector.as_deref().unwrap_or_default());
             let name = name.trim().to_owned();
@@ -89,26 +98,45 @@ where
         })
     }
 
-    fn put(&self, context: &Context, object: K, present: bool) -> Option<Key> {
-        let key = (self.key)(object.meta())?;
-        let trimmed = present.then(|| (self.trim)(object)).flatten();
-        context.cache.update(|world| (self.set)(world, key.clone(), trimmed));
+    fn put(&self, context: &Context, decoded: Decoded<K>, present: bool) -> Option<Key> {
+        let key = (self.key)(decoded.meta())?;
+        let (name, unreadable) = (display_name(decoded.meta()), decoded.unreadable.clone().filter(|_| present));
+        let trimmed = match self.trim {
+            _ if !present => Some(None),
+            Trim::Any(trim) => Some(trim(decoded)),
+            Trim::Readable(trim) => decoded.readable().ok().map(trim),
+        };
+        context.cache.update(|world| {
+            if world.set_unreadable::<K>(name, unreadable.clone()) {
+                unreadable.iter().for_each(|unreadable| tracing::warn!("{unreadable}"));
+            }
+            trimmed.into_iter().for_each(|trimmed| (self.set)(world, key.clone(), trimmed));
+        });
         Some(key)
     }
 
     /// Returns the version that the world then has.
-    async fn list(&self, context: &Context, api: &Api<K>, selection: &Selection) -> anyhow::Result<String> {
+    async fn list(&self, context: &Context, api: &Api<Decoded<K>>, selection: &Selection) -> anyhow::Result<String> {
         let mut unseen: HashSet<_> = (self.keys)(&context.cache.read()).into_iter().collect();
+        // Of two watches of one kind, the one with no label selector sees all that the other does.
+        let mut unseen_unreadable = match selection.label_selector.is_some() && K::plural(&()) == "pods" {
+            true => HashSet::new(),
+            false => context.cache.read().unreadable_names::<K>(),
+        };
         let mut params = selection.clone().limit(PAGE);
         loop {
-            let page = timeout(context.options.api_timeout * 4, api.list(&params)).await.context("no answer")??;
-            for key in page.items.into_iter().filter_map(|object| self.put(context, object, true)) {
-                unseen.remove(&key);
-            }
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            let page = list_page(api, &params, |object| {
+                unseen_unreadable.remove(&display_name(object.meta()));
+                self.put(context, object, true).map(|key| unseen.remove(&key));
+            });
+            let page = timeout(context.options.api_timeout * 4, page).await.context("no answer")??;
+            params.continue_token = page.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
-                context.cache.update(|world| unseen.into_iter().for_each(|key| (self.set)(world, key, None)));
-                return page.metadata.resource_version.context("the list has no version");
+                context.cache.update(|world| {
+                    unseen_unreadable.into_iter().for_each(|name| _ = world.set_unreadable::<K>(name, None));
+                    unseen.into_iter().for_each(|key| (self.set)(world, key, None));
+                });
+                return page.resource_version.context("the list has no version");
             }
         }
     }
@@ -116,7 +144,7 @@ where
     async fn follow(
         &self,
         context: &Context,
-        api: &Api<K>,
+        api: &Api<Decoded<K>>,
         selection: &Selection,
         mut version: String,
         backoff: &mut Backoff,

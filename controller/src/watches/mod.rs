@@ -5,9 +5,13 @@ mod follow;
 use std::sync::Arc;
 
 pub use follow::Freshness;
-use follow::{Kind, Selection, Watch};
+use follow::{
+    Kind, Selection,
+    Trim::{Any, Readable},
+    Watch,
+};
 use futures::future::select_all;
-use kube::{api::ObjectMeta, core::DeserializeGuard};
+use kube::api::ObjectMeta;
 
 use crate::{
     api::{
@@ -15,7 +19,8 @@ use crate::{
         names::{PAUSE, PROVISIONER, WIPE_JOB_PREFIX, k8s, ledger},
     },
     context::Context,
-    model::{AgentPod, Capacity, Claim, Class, Ledger, Node, Pod, Pv, Reach, WipeJob, Workload, WorkloadKind},
+    decode::Decoded,
+    model::{AgentPod, Capacity, Claim, Class, Ledger, Node, Pod, Pv, WipeJob, Workload, WorkloadKind},
     world::World,
 };
 
@@ -31,49 +36,51 @@ fn all(context: &Context) -> Vec<Watch<'_>> {
     let every = Selection::default;
     let name = |meta: &ObjectMeta| meta.name.clone();
     let mut watches = vec![
-        Kind { key: name, trim: readable, set: World::set_storage, keys: |w| w.storages.keys().cloned().collect() }
-            .watch(context, kubernetes.all(), every()),
         Kind {
             key: name,
-            trim: |class| Some(Class::from_object(class)),
+            trim: Any(readable),
+            set: World::set_storage,
+            keys: |w| w.storages.keys().cloned().collect(),
+        }
+        .watch(context, kubernetes.all(), every()),
+        Kind {
+            key: name,
+            trim: Readable(|class| Some(Class::from_object(class))),
             set: World::set_class,
             keys: |world| world.classes.keys().cloned().collect(),
         }
         .watch(context, kubernetes.all(), every()),
         Kind {
             key: name,
-            trim: |node| Some(Node::from_object(node)),
+            trim: Any(|node| Some(Node::from_decoded(node))),
             set: World::set_node,
             keys: |world| world.nodes.keys().cloned().collect(),
         }
         .watch(context, kubernetes.all(), every()),
         Kind {
             key: |meta| meta.uid.as_ref()?.parse().ok(),
-            trim: Claim::from_object,
+            trim: Any(Claim::from_decoded),
             set: World::set_claim,
             keys: |world| world.claims.keys().cloned().collect(),
         }
         .watch(context, kubernetes.all(), every()),
         Kind {
             key: name,
-            trim: |pv| {
-                let reach = Reach::of(&pv);
-                Some(Pv::from_object(pv).ok_or(reach))
-            },
+            trim: Any(|pv| Some(Pv::from_decoded(pv))),
             set: World::set_any_pv,
             keys: |world| world.pvs.values().map(|pv| pv.name().into()).chain(world.reaches.keys().cloned()).collect(),
         }
         .watch(context, kubernetes.all(), every()),
         Kind {
             key: |meta| meta.uid.clone(),
-            trim: Pod::from_object,
+            trim: Readable(Pod::from_object),
             set: World::set_pod,
             keys: |world| world.pods.keys().cloned().collect(),
         }
         .watch(context, kubernetes.all(), every().fields("status.phase!=Succeeded,status.phase!=Failed")),
         Kind {
             key: name,
-            trim: |capacity| Some(Capacity::from_object(capacity)),
+            trim: Readable(|capacity| Some(Capacity::from_object(capacity))),
             set: World::set_capacity,
             keys: |world| world.capacities.keys().cloned().collect(),
         }
@@ -84,14 +91,14 @@ fn all(context: &Context) -> Vec<Watch<'_>> {
         ),
         Kind {
             key: |meta| meta.uid.clone(),
-            trim: AgentPod::from_object,
+            trim: Readable(AgentPod::from_object),
             set: World::set_agent_pod,
             keys: |world| world.agent_pods.keys().cloned().collect(),
         }
         .watch(context, kubernetes.within(&options.namespace), every().labels(&options.agent_selector)),
         Kind {
             key: |_| Some(()),
-            trim: |map| Some(Ledger::from_object(map)),
+            trim: Readable(|map| Some(Ledger::from_object(map))),
             set: World::set_ledger,
             keys: |_| vec![()],
         }
@@ -105,7 +112,7 @@ fn all(context: &Context) -> Vec<Watch<'_>> {
     if options.wipe_job_pod.is_some() {
         let jobs = Kind {
             key: |meta| meta.name.as_ref()?.strip_prefix(WIPE_JOB_PREFIX)?.parse().ok(),
-            trim: |job| Some(WipeJob::from_object(job)),
+            trim: Readable(|job| Some(WipeJob::from_object(job))),
             set: World::set_job,
             keys: |world| world.jobs.keys().cloned().collect(),
         };
@@ -113,12 +120,16 @@ fn all(context: &Context) -> Vec<Watch<'_>> {
     }
     if options.offline_expansion {
         let (key, set) = (|meta: &ObjectMeta| meta.uid.clone(), World::set_workload);
-        let deployments =
-            Kind { key, set, trim: Workload::from_deployment, keys: |world| paused(world, WorkloadKind::Deployment) };
+        let deployments = Kind {
+            key,
+            set,
+            trim: Readable(Workload::from_deployment),
+            keys: |world| paused(world, WorkloadKind::Deployment),
+        };
         let sets = Kind {
             key,
             set,
-            trim: Workload::from_stateful_set,
+            trim: Readable(Workload::from_stateful_set),
             keys: |world| paused(world, WorkloadKind::StatefulSet),
         };
         watches.push(deployments.watch(context, kubernetes.all(), every().labels(PAUSE)));
@@ -131,16 +142,9 @@ fn paused(world: &World, kind: WorkloadKind) -> Vec<String> {
     world.paused.iter().filter(|(_, workload)| workload.kind == kind).map(|(uid, _)| uid.clone()).collect()
 }
 
-/// A LocalStorage that a later release wrote must not stop the watch for the others.
-fn readable(storage: DeserializeGuard<LocalStorage>) -> Option<LocalStorage> {
-    let complain = |invalid: &kube::core::error_boundary::InvalidObject| {
-        tracing::error!(
-            name = invalid.metadata.name,
-            error = invalid.error,
-            "cannot read a LocalStorage: upgrade Berth"
-        );
-    };
-    let mut storage = storage.0.inspect_err(complain).ok()?;
+/// A LocalStorage that cannot be read takes no new volumes, since its last known settings may be out of date.
+fn readable(storage: Decoded<LocalStorage>) -> Option<LocalStorage> {
+    let mut storage = storage.readable().ok()?;
     (storage.metadata.managed_fields, storage.metadata.annotations) = (None, None);
     Some(storage)
 }

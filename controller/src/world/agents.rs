@@ -51,9 +51,24 @@ impl World {
         }
     }
 
-    pub fn set_agent_down(&mut self, node: &str, why: String) {
-        let (agent, down) = (self.agents.entry(node.into()).or_default(), Connection::Down(why));
-        if mem::replace(&mut agent.connection, down.clone()) != down {
+    pub fn set_agent_down(&mut self, node: &str, mut why: String) {
+        let pools = self.agents.get(node).into_iter().flat_map(|agent| &agent.pools);
+        if let Some(hung) = pools.into_iter().find(|pool| pool.state() == PoolState::Hung) {
+            why += &format!(
+                ". The disk of {} did not answer when the agent was last heard from, and an agent that is stuck on it \
+                 cannot be replaced: thaw or reset that disk, or reboot the node",
+                hung.path
+            );
+        }
+        self.set_connection(node, Connection::Down(why));
+    }
+
+    pub fn set_connection(&mut self, node: &str, new: Connection) {
+        let agent = self.agents.entry(node.into()).or_default();
+        if mem::replace(&mut agent.connection, new.clone()) != new {
+            // Only a connected agent's pools say whether another node's are the same disks.
+            let pools = agent.pools.clone();
+            self.refile_pools(node, &pools);
             self.wake_node(node);
         }
     }
@@ -68,9 +83,20 @@ impl World {
         }
     }
 
+    /// The inventory of an agent that is connected.
     pub fn set_inventory(&mut self, node: &str, info: proto::Info) {
-        let agent =
-            Agent { connection: Connection::Up, pools: [info.pools, info.devices].concat(), ..Agent::default() };
+        self.agents.entry(node.into()).or_default().connection = Connection::Up;
+        self.replace_inventory(node, info);
+    }
+
+    /// Likewise, but the agent counts as connected only if it did before.
+    pub fn replace_inventory(&mut self, node: &str, info: proto::Info) {
+        let agent = Agent {
+            connection: self.agents.get(node).map(|agent| agent.connection.clone()).unwrap_or_default(),
+            knows_identifiers: info.capabilities.iter().any(|capability| capability == proto::DEVICE_IDENTIFIERS),
+            pools: [info.pools, info.devices].concat(),
+            volumes: Default::default(),
+        };
         let old = self.agents.insert(node.into(), agent).unwrap_or_default();
         self.refile_pools(node, &old.pools);
         for id in old.volumes {
@@ -88,7 +114,7 @@ impl World {
             agent.pools.get_mut(place as usize).into_iter().for_each(|slot| slot.clone_from(&pool));
         }
         let standing = |pool: &proto::Pool| {
-            let token = pool.device.as_ref().map(|device| device.adopt_token.clone());
+            let token = pool.device.as_ref().map(|device| (device.adopt_token.clone(), device.identifiers.clone()));
             (pool.id.clone(), pool.storage.clone(), pool.offered, pool.problem.clone(), token)
         };
         let available = |pool: &proto::Pool| pool.space().map(|space| space.available);
@@ -111,19 +137,18 @@ impl World {
     fn refile_pools(&mut self, node: &str, old: &[proto::Pool]) {
         let new = self.agents.get(node).map_or(&[][..], |agent| &agent.pools);
         for (present, pools) in [(false, old), (true, new)] {
-            for id in pools
-                .iter()
-                .filter(|pool| !pool.id.is_empty() && pool.state() != PoolState::Missing)
-                .map(|pool| &pool.id)
-            {
-                self.nodes_by_pool.refile(
-                    &node.to_owned(),
-                    Some(id).filter(|_| !present),
-                    Some(id).filter(|_| present),
-                );
-                self.wakes.links.extend(self.nodes_by_pool.get(id).cloned());
+            for pool in pools.iter().filter(|pool| !pool.id.is_empty() && pool.state() != PoolState::Missing) {
+                let id = &pool.id;
+                self.nodes_by_pool.refile(&node.to_owned(), (!present).then_some(id), present.then_some(id));
+                self.wakes.ledger |= self.nodes_by_pool.get(id).nth(1).is_some();
+            }
+            for pool in pools.iter().filter(|pool| pool.layout() == proto::Layout::Device || pool.device.is_some()) {
+                if !self.is_node_local(pool) {
+                    self.wakes.links.extend(self.nodes_by_pool.get(&pool.id).cloned());
+                }
             }
         }
+        self.wakes.links.push(node.into());
         self.wakes.lost = true;
     }
 

@@ -17,7 +17,9 @@ impl World {
         self.claims_by_class.refile(&uid, old.as_ref().map(|old| &old.class), new.as_ref().map(|new| &new.class));
         let Some(latest) = new.as_ref().or(old.as_ref()) else { return };
         let name = (latest.reference.namespace.clone(), latest.reference.name.clone());
-        if let Some(bound) = Some(latest.volume()).filter(|bound| self.pvs.contains_key(bound)) {
+        // A claim that has become unreadable no longer shows its volume.
+        let bound = new.iter().chain(&old).map(Claim::volume).find(|bound| self.pvs.contains_key(bound));
+        if let Some(bound) = bound {
             if new.is_none() && latest.keep {
                 self.departed_keeps.insert(bound.clone(), uid.clone());
             }

@@ -12,15 +12,22 @@ use crate::{
 
 impl World {
     pub fn set_storage(&mut self, name: String, new: Option<LocalStorage>) {
+        if self
+            .storages
+            .get(&name)
+            .is_some_and(|old| new.as_ref().is_none_or(|new| new.metadata.uid != old.metadata.uid))
+        {
+            self.note_departing_storage(&name);
+        }
         let old = self.storages.remove(&name);
-        let changed = old.as_ref().map(|old| &old.spec) != new.as_ref().map(|new| &new.spec);
+        let changed = old.as_ref().map(|old| (&old.metadata.uid, &old.spec))
+            != new.as_ref().map(|new| (&new.metadata.uid, &new.spec));
         let classes = BTreeSet::from_iter(new.iter().chain(old.as_deref()).map(LocalStorage::class_name));
         self.storages.extend(new.map(|new| (name.clone(), Arc::new(new))));
         self.wakes.storages = true;
         if changed {
             self.wakes.links.extend(self.agents.keys().cloned());
-            // A wipe that is held up may have a new method or delay.
-            self.wakes.volumes.extend(self.unbound_by_storage.get(&name).cloned());
+            self.wake_volumes_of(&name);
             self.wakes.lost = true;
             classes.iter().for_each(|class| self.reconsider_class(class));
         }
@@ -62,6 +69,7 @@ impl World {
             for (id, _) in node.iter().flat_map(|node| &node.wishes) {
                 self.nodes_by_wish.refile(&name, Some(id).filter(|_| !present), Some(id).filter(|_| present));
                 self.wakes.volumes.push(id.clone());
+                self.wakes.ledger = true;
             }
         }
         self.note_hold(&name, old.as_ref(), new.as_ref());

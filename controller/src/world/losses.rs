@@ -9,9 +9,9 @@ use super::World;
 use crate::{
     api::{
         LostNodesSpec,
-        names::ledger::{self, HOLD, LOST},
+        names::ledger::{self, HOLD, LAPSED, LOST},
     },
-    model::{Claim, Ledger, LedgerChanges, Node, Pv, Site},
+    model::{Claim, Ledger, LedgerChanges, Node, Pv, Wish},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,17 +28,12 @@ fn is_missing(pool: &Pool) -> bool {
 
 impl World {
     pub fn loss(&self, pv: &Pv) -> Option<Loss> {
-        let site = pv.site().filter(|_| !pv.is_finished() && pv.import.is_none())?;
+        let site = pv.site().filter(|_| !pv.is_finished() && pv.import.is_none() && pv.damage.is_none())?;
         if !self.nodes.contains_key(&site.node) {
             return self.nodes_by_hostname.get(&pv.hostname).next().is_none().then_some(Loss::Node);
         }
         self.agent(&site.node).ok()?.pool(&site.pool).filter(|pool| is_missing(pool))?;
-        self.moved_to(site).is_none().then_some(Loss::Disk)
-    }
-
-    /// Another node that has the site's pool or device.
-    pub fn moved_to(&self, site: &Site) -> Option<&String> {
-        self.nodes_by_pool.get(site.pool.as_str()).find(|node| **node != site.node)
+        self.moved_to(pv).is_none().then_some(Loss::Disk)
     }
 
     /// It reads only the volumes of the nodes that are gone or miss a pool.
@@ -79,9 +74,13 @@ impl World {
     }
 
     pub fn set_ledger(&mut self, _: (), new: Option<Ledger>) {
-        self.ledger = new.unwrap_or_default();
+        let old = std::mem::replace(&mut self.ledger, new.unwrap_or_default());
+        let is_news = |id: &String| old.is_node_local(id) != self.ledger.is_node_local(id);
+        let concerned = self.nodes_by_pool.0.iter().filter(|(id, _)| is_news(id)).flat_map(|(_, nodes)| nodes);
+        self.wakes.links.extend(concerned.cloned());
+        self.wakes.volumes.extend(self.nodes_by_wish.0.keys().cloned());
         self.departed_holds.retain(|node, _| self.ledger.hold(node).is_none());
-        self.wakes.holds = true;
+        self.wakes.ledger = true;
         self.wakes.lost = true;
     }
 
@@ -90,11 +89,30 @@ impl World {
         if let Some(old) = departed.filter(|_| self.ledger.hold(name).is_none()) {
             self.departed_holds.insert(name.into(), old.uid.clone());
         }
-        self.wakes.holds |= old.into_iter().chain(new).any(|node| node.hold.is_some());
+        self.wakes.ledger |= old.into_iter().chain(new).any(|node| node.hold.is_some());
     }
 
-    /// What the ledger lacks. A Node that was registered again must say `false` to end its forerunner's hold.
-    pub fn hold_changes(&self) -> LedgerChanges {
+    /// What the ledger lacks, and what it no longer needs.
+    pub fn ledger_changes(&self) -> LedgerChanges {
+        let mut changes = self.hold_changes();
+        changes.extend(self.node_local_changes());
+        changes.extend(self.withdrawn_purges().map(|key| (key.clone(), None)));
+        changes
+    }
+
+    /// The keys of the lapsed purges that their Nodes no longer ask for. A Node that is gone may be restored.
+    fn withdrawn_purges(&self) -> impl Iterator<Item = &String> {
+        self.ledger.entries.keys().filter(|key| {
+            let Some((id, name)) = key.strip_prefix(LAPSED).and_then(|rest| rest.split_once('.')) else { return false };
+            let is_asked_for = |(of, wish): &(berth_shared::ids::VolumeId, Wish)| {
+                matches!(wish, Wish::Purge { token } if of.as_str() == id && self.ledger.has_lapsed(name, of, token))
+            };
+            self.nodes.get(name).is_some_and(|node| !node.wishes.iter().any(is_asked_for))
+        })
+    }
+
+    /// A Node that was registered again must say `false` to end its forerunner's hold.
+    fn hold_changes(&self) -> LedgerChanges {
         let live = self.nodes.iter().filter_map(|(name, node)| match (node.hold, self.ledger.hold(name)) {
             (Some(true), recorded) if recorded != Some(&node.uid) => Some((name, Some(&node.uid))),
             (Some(false), Some(_)) => Some((name, None)),

@@ -3,11 +3,14 @@
 
 mod agents;
 mod claims;
+mod cleanup;
 mod cluster;
 mod declaration;
+mod identity;
 mod losses;
 mod pods;
 mod room;
+mod unreadable;
 mod volumes;
 
 use std::{
@@ -24,7 +27,8 @@ use berth_shared::{
 pub use losses::Loss;
 
 use crate::{
-    api::LocalStorage,
+    api::{CleanupSpec, LocalStorage},
+    decode::Unreadable,
     model::{
         Agent, AgentPod, Capacity, Claim, Class, Group, Ledger, Node, Pod, Pv, Reach, Resources, Site, Stored, WipeJob,
         Workload,
@@ -41,8 +45,8 @@ pub struct Wakes {
     pub capacities: Vec<String>,
     /// Whether the class or status of any LocalStorage may be out of date.
     pub storages: bool,
-    /// Whether the ledger may lack a change to a maintenance hold.
-    pub holds: bool,
+    /// Whether the ledger may be out of date.
+    pub ledger: bool,
     /// Whether what is lost, or what may be done about it, may have changed.
     pub lost: bool,
 }
@@ -50,6 +54,8 @@ pub struct Wakes {
 #[derive(Default)]
 pub struct World {
     pub wakes: Wakes,
+    /// By kind and name.
+    unreadable: BTreeMap<(String, String), Unreadable>,
 
     pub storages: BTreeMap<String, Arc<LocalStorage>>,
     pub classes: HashMap<String, Class>,
@@ -72,10 +78,12 @@ pub struct World {
     pub departed_keeps: HashMap<VolumeId, Uid>,
     pub pvs: HashMap<VolumeId, Pv>,
     pvs_by_node: Index<String, VolumeId>,
-    /// Those that are not bound, by their LocalStorage.
-    unbound_by_storage: Index<String, VolumeId>,
+    /// The last settings of LocalStorages that are gone, until each PersistentVolume's copy has them.
+    departed_cleanups: HashMap<VolumeId, CleanupSpec>,
     /// Of other provisioners' PersistentVolumes, by name.
     pub reaches: HashMap<String, Reach>,
+    /// The names of those, by the volume ID that each stands for where that is not the name itself.
+    strangers_by_id: HashMap<VolumeId, String>,
     device_pvs_by_node: Index<String, VolumeId>,
     device_pvs_by_id: Index<String, VolumeId>,
     /// The workloads that Berth has scaled down, by UID.
@@ -148,7 +156,7 @@ impl World {
             .extend(self.pvs.keys().chain(self.paused_by_volume.0.keys()).chain(self.nodes_by_wish.0.keys()).cloned());
         self.wakes.links.extend(self.agents.keys().chain(self.nodes.keys()).cloned());
         self.wakes.capacities.extend(self.capacities_by_node.0.keys().cloned());
-        (self.wakes.storages, self.wakes.holds) = (true, true);
+        (self.wakes.storages, self.wakes.ledger) = (true, true);
         self.wake_pending();
     }
 

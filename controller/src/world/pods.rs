@@ -27,6 +27,10 @@ impl World {
             if present { set.insert(uid.clone()) } else { set.remove(uid) }
         };
         if let Some(node) = &pod.node {
+            let is_cordoned = |node: &crate::model::Node| node.cordoned || !node.cordoned_pools.is_empty();
+            if !pod.claims.is_empty() && self.nodes.get(node).is_some_and(is_cordoned) {
+                self.wakes.links.push(node.clone());
+            }
             let requested = self.requested.entry(node.clone()).or_default();
             if present {
                 requested.add(&pod.requests)

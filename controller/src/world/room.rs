@@ -2,7 +2,7 @@
 
 use berth_shared::{bytes::Bytes, ids::VolumeId, proto};
 
-use super::{World, declaration::is_unique};
+use super::World;
 use crate::model::{Capacity, Site};
 
 impl World {
@@ -41,17 +41,6 @@ impl World {
         let reservations = self.reservations_by_node.get(node).filter_map(|id| self.reservations.get_key_value(id));
         let in_flight = reservations.filter(|(id, (site, _))| shares(site) && !self.is_stored_at(id, site));
         space.available - in_flight.map(|(_, (_, size))| if pool.is_whole() { space.available } else { *size }).sum()
-    }
-
-    fn is_taken_elsewhere(&self, node: &str, device: &proto::Pool) -> bool {
-        let uses = |other: &String| {
-            let mut reserved = self.reservations_by_node.get(other).filter_map(|id| self.reservations.get(id));
-            let mut pools = self.agents.get(other).into_iter().flat_map(|agent| &agent.pools);
-            reserved.any(|(site, _)| site.pool.as_str() == device.id)
-                || pools.any(|pool| pool.id == device.id && pool.volume_count > 0)
-        };
-        self.named_elsewhere(node, device).next().is_some()
-            || is_unique(device) && self.nodes_by_pool.get(&device.id).filter(|other| *other != node).any(uses)
     }
 
     /// Where a volume is, or is about to be.

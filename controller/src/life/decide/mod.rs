@@ -7,8 +7,9 @@ mod release;
 use std::time::Duration;
 
 use berth_shared::{
+    identifiers::Identifiers,
     ids::{Uid, VolumeId},
-    proto::VolumeState,
+    proto::{self, VolumeState},
 };
 
 pub use orphan::Adoption;
@@ -17,7 +18,7 @@ use super::{clock::Now, expand::Growth};
 use crate::{
     api::{CleanupSpec, names},
     events::{Notice, Reason},
-    model::{Claim, ClaimRef, Import, Phase, Pv, Resize, Site, Stored, Workload},
+    model::{Claim, ClaimRef, Damage, Import, Phase, Pv, Resize, Site, Stored, Workload},
     world::World,
 };
 
@@ -32,8 +33,8 @@ pub enum Action {
     Commit(Pv, Site),
     /// Record on the PersistentVolume that this claim wants the data kept, or that none does.
     RecordKeep(Pv, Option<Uid>),
-    /// Record these settings on it, so that their delay outlives the LocalStorage.
-    RecordCleanup(Pv, CleanupSpec),
+    /// Bring its copies up to date, so that they outlive the LocalStorage and the node's records.
+    Refresh(Pv, Refresh),
     /// Remove an uncommitted volume, if live reads confirm that nothing wants it.
     RollBack(Site, ClaimRef),
     /// Delete the PersistentVolume, wipe its volume, and drop its finalizer.
@@ -54,16 +55,52 @@ pub enum Action {
     Adopt(Adoption),
     /// Wipe the orphan whose record has this UID.
     Purge(Site, Uid),
+    /// Record that the purge which this node asks for is never carried out.
+    LapsePurge {
+        node: String,
+        token: String,
+        why: &'static str,
+    },
     /// Have the agent record another provisioner's volume at this path, or else drop that record.
     Import(Pv, Site, Option<String>),
 }
 
+/// What a PersistentVolume's annotations lack.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refresh {
+    pub cleanup: Option<CleanupSpec>,
+    pub identifiers: Option<Identifiers>,
+}
+
 pub fn decide(world: &World, id: &VolumeId, now: Now) -> Action {
+    // This comes first, so that the PersistentVolume that a purge was refused for cannot go before it.
+    if let Some(lapse) = orphan::lapse_purge(world, id) {
+        return lapse;
+    }
+    match decide_for_volume(world, id, now) {
+        waiting @ (Action::Nothing | Action::Wait(_) | Action::Delay(..)) => refresh(world, id).unwrap_or(waiting),
+        action => action,
+    }
+}
+
+fn refresh(world: &World, id: &VolumeId) -> Option<Action> {
+    let is_settled = |pv: &&Pv| !pv.is_finished() && pv.import.is_none() && pv.damage.is_none();
+    let pv = world.pvs.get(id).filter(is_settled)?;
+    // An agent shows a volume on a ready device only if the device agrees with its record.
+    let site = pv.site().filter(|site| pv.is_device() && world.is_stored_at(id, site));
+    let shown = site.and_then(|site| world.reach(site).ok()?.device.as_ref()).map(|device| &device.identifiers);
+    let identifiers = shown.filter(|shown| !shown.is_empty() && Some(*shown) != pv.identifiers.as_deref()).cloned();
+    let cleanup = world.stale_cleanup(pv);
+    (cleanup.is_some() || identifiers.is_some()).then(|| Action::Refresh(pv.clone(), Refresh { cleanup, identifiers }))
+}
+
+/// What the volume itself needs, apart from what Berth only has to write down.
+pub fn decide_for_volume(world: &World, id: &VolumeId, now: Now) -> Action {
     let pv = world.pvs.get(id);
     let own_claim = world.claims.get(&id.claim_uid());
     let unwanted = |volume: &&Stored| match pv {
-        Some(pv) => pv.site().is_some_and(|site| *site != volume.site),
-        None => own_claim.is_none_or(|claim| !claim.may_use(id)),
+        Some(pv) => pv.site().is_some_and(|site| !world.may_be_one_pool(site, &volume.site)),
+        None => own_claim.is_none_or(|claim| !claim.may_use(id)) && world.claimed_by_stranger(id).is_ok(),
     };
     let stray = world.stored(id).iter().filter(|volume| volume.state == VolumeState::Prepared).filter(unwanted);
     let roll_back = stray
@@ -112,6 +149,12 @@ fn tend(world: &World, pv: &Pv, now: Now) -> Action {
     if pv.is_finished() {
         return Action::Nothing;
     }
+    let leave_alone =
+        |damage| wait(pv, Reason::VolumeConditionAbnormal, format!("Berth leaves the volume alone: {damage}"));
+    if let Some(damage) = pv.damage.as_ref().filter(|damage| matches!(damage, Damage::Object(_)) || pv.import.is_some())
+    {
+        return leave_alone(damage);
+    }
     match (&pv.import, pv.site()) {
         (None, _) => {}
         _ if pv.abandoned => {}
@@ -137,6 +180,9 @@ fn tend(world: &World, pv: &Pv, now: Now) -> Action {
     let keep = claim.map_or(pv.kept_by_claim || departed_keep, |claim| claim.keep);
     if keep != pv.kept_by_claim {
         return Action::RecordKeep(pv.clone(), claim_uid.filter(|_| keep).cloned());
+    }
+    if let Some(damage) = &pv.damage {
+        return leave_alone(damage);
     }
     let stored = world.stored(&pv.id).iter().find(|volume| Some(&volume.site) == pv.site());
     let action = match (&pv.claim, claim, pv.phase) {
@@ -196,7 +242,7 @@ fn serve(world: &World, pv: &Pv, stored: Option<&Stored>) -> Action {
         (Err(why), _) if uncommitted => abnormal(format!("the volume has no path yet: {why}")),
         // A volume that has its path needs no agent.
         (Err(_), _) if world.nodes.contains_key(&site.node) && world.agent(&site.node).is_err() => Action::Nothing,
-        (Err(why), _) => abnormal(unreachable(world, pv, site, why)),
+        (Err(why), _) => abnormal(unreachable(world, pv, why)),
         (Ok(pool), None) => abnormal(format!(
             "the volume is not in pool {} on node {}: restore its folder, or delete the claim",
             pool.path, site.node
@@ -205,8 +251,8 @@ fn serve(world: &World, pv: &Pv, stored: Option<&Stored>) -> Action {
     }
 }
 
-fn unreachable(world: &World, pv: &Pv, site: &Site, why: String) -> String {
-    match world.moved_to(site) {
+fn unreachable(world: &World, pv: &Pv, why: String) -> String {
+    match world.moved_to(pv) {
         Some(node) => {
             format!("{why}. Node {node} has the disk: to use it there, run kubectl berth adopt {}", pv.name())
         }
@@ -218,6 +264,7 @@ fn unreachable(world: &World, pv: &Pv, site: &Site, why: String) -> String {
 fn obstacle(pv: &Pv, volume: &Stored) -> Option<String> {
     match (volume.state, &volume.pv_uid) {
         (VolumeState::Frozen | VolumeState::Unspecified, _) => Some(format!("it is frozen: {}", volume.problem)),
+        _ if volume.layout == proto::Layout::Unspecified => Some(UNKNOWN_LAYOUT.into()),
         (_, Some(owner)) if *owner != pv.uid => Some(format!(
             "it was made for a PersistentVolume with UID {owner}, and this one may come from a backup. Berth will \
              not wipe or grow it until it is adopted: run kubectl berth adopt {}",
@@ -226,6 +273,8 @@ fn obstacle(pv: &Pv, volume: &Stored) -> Option<String> {
         _ => None,
     }
 }
+
+const UNKNOWN_LAYOUT: &str = "it has a layout that this controller does not know: upgrade the controller";
 
 fn damaged_annotations() -> String {
     format!("restore its annotations {}, {} and {}", names::NODE, names::POOL_ID, names::POOL_PATH)

@@ -8,12 +8,12 @@ use berth_shared::{
 };
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
 
-use super::Action;
+use super::{Action, UNKNOWN_LAYOUT};
 use crate::{
     api::names::{ADOPT_PREFIX, PURGE_PREFIX},
     events::{Notice, Reason},
     life::manifest::Manifest,
-    model::{Claim, ClaimRef, Node, Pv, Site, Stored, Wish},
+    model::{Claim, ClaimRef, Damage, Node, Pv, Site, Stored, Wish},
     world::World,
 };
 
@@ -81,7 +81,15 @@ fn next_step(
     if found.stored.is_some() {
         world.reach(&found.site)?;
     }
-    if let Some(other) = world.pvs_on_device(&found.site.pool).find(|other| other.id != *id && found.stored.is_none()) {
+    if let Some(Damage::Object(why)) = world.pvs.get(id).and_then(|pv| pv.damage.as_ref()) {
+        return Err(why.to_string());
+    }
+    if found.stored.is_some_and(|stored| stored.layout == proto::Layout::Unspecified) {
+        return Err(UNKNOWN_LAYOUT.into());
+    }
+    if let Some(other) =
+        world.pvs_on_device(&found.site.node, found.pool).find(|other| other.id != *id && found.stored.is_none())
+    {
         return Err(format!("PersistentVolume {} names the device: adopt that one, or give it up", other.id));
     }
     // This comes first, so that no PersistentVolume is removed that cannot be made again.
@@ -141,7 +149,9 @@ fn manifest(world: &World, id: &VolumeId, found: &Found, target: &ClaimRef, toke
     };
     // A claim that Kubernetes has bound before takes only a PersistentVolume that names its UID.
     let uid = claim.filter(|claim: &&Claim| claim.is_bound_to(id)).map(|claim| claim.reference.uid.to_string());
+    let identifiers = pool.device.as_ref().map(|device| device.identifiers.clone()).unwrap_or_default();
     let manifest = Manifest {
+        identifiers: &identifiers,
         storage,
         class,
         site,
@@ -156,13 +166,35 @@ fn manifest(world: &World, id: &VolumeId, found: &Found, target: &ClaimRef, toke
     Ok(Action::Adopt(Adoption::Create(site.clone(), pv.into())))
 }
 
+/// A purge is for an orphan. One that finds the volume in use again must not wait for it to become an orphan anew.
+pub fn lapse_purge(world: &World, id: &VolumeId) -> Option<Action> {
+    world.wishes(id).find_map(|(node, wish)| {
+        let Wish::Purge { token } = wish else { return None };
+        let is_meant =
+            |volume: &Stored| volume.site.node == *node && volume.pv_uid.iter().any(|uid| uid.as_str() == token);
+        let has_begun = world.stored(id).iter().any(|volume| is_meant(volume) && volume.state == VolumeState::Wiping);
+        let has_pv = world.pvs.get(id).is_some_and(|pv| !pv.is_finished()) || world.claimed_by_stranger(id).is_err();
+        let why = if has_begun || world.ledger.has_lapsed(node, id, token) {
+            return None;
+        } else if has_pv && !world.orphaned(id).any(is_meant) {
+            "a PersistentVolume names it"
+        } else if world.wishes(id).any(|(_, other)| !matches!(other, Wish::Purge { .. })) {
+            "its adoption is asked for too"
+        } else {
+            return None;
+        };
+        Some(Action::LapsePurge { node: node.clone(), token: token.clone(), why })
+    })
+}
+
 /// Wipes an orphan if that is wished for, and otherwise says how to be rid of it.
 pub fn tend(world: &World, id: &VolumeId) -> Option<Action> {
     let reachable = || world.orphaned(id).filter(|volume| world.reach(&volume.site).is_ok());
     let is_wished = |volume: &&Stored| {
         world.wishes(id).any(|(node, wish)| {
             let is_meant = |token: &str| volume.pv_uid.as_ref().is_some_and(|uid| uid.as_str() == token);
-            *node == volume.site.node && matches!(wish, Wish::Purge { token } if is_meant(token))
+            *node == volume.site.node
+                && matches!(wish, Wish::Purge { token } if is_meant(token) && !world.ledger.has_lapsed(node, id, token))
         })
     };
     // A wipe that has outlived its PersistentVolume is seen through.

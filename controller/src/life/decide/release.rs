@@ -6,7 +6,6 @@ use berth_shared::proto::VolumeState;
 
 use super::{Action, damaged_annotations, obstacle, serve, unreachable, wait};
 use crate::{
-    api::CleanupSpec,
     events::{Notice, Reason},
     life::clock::Now,
     model::{Pv, Stored, age},
@@ -29,21 +28,20 @@ pub fn decide(world: &World, pv: &Pv, stored: Option<&Stored>, now: Now) -> Acti
     }
     let blocked = |why| wait(pv, Reason::VolumeFailedDelete, format!("the volume is not wiped yet: {why}"));
     let Some(site) = pv.site() else { return blocked(damaged_annotations()) };
-    if let Some(why) =
-        world.reach(site).err().map(|why| unreachable(world, pv, site, why)).or_else(|| obstacle(pv, stored?))
+    if let Some(why) = world.reach(site).err().map(|why| unreachable(world, pv, why)).or_else(|| obstacle(pv, stored?))
     {
         return blocked(why);
     }
     // A volume that looks uncommitted or absent may hold data: the agent's last word can be older than the release.
-    let cleanup = world.cleanup_of(pv).filter(|_| !past_return);
-    let delay = cleanup.map_or(Duration::ZERO, CleanupSpec::delay);
+    let delay = match world.cleanup_of(pv) {
+        _ if past_return => Duration::ZERO,
+        Ok(cleanup) => cleanup.delay(),
+        Err(why) => return blocked(why),
+    };
     // Kubernetes rounds the time down to a second.
     let released_for = pv.phase_since.map(|since| age(since, now.time).saturating_sub(Duration::from_secs(1)));
     match delay.saturating_sub(released_for.unwrap_or(now.released_for)) {
         Duration::ZERO => Action::Reclaim(pv.clone(), site.clone()),
-        _ if let Some(cleanup) = cleanup.filter(|cleanup| Some(*cleanup) != pv.cleanup.as_deref()) => {
-            Action::RecordCleanup(pv.clone(), cleanup.clone())
-        }
         left => {
             let delay = humantime::format_duration(delay);
             let message = format!(

@@ -26,7 +26,8 @@ fn released() -> Pv {
 fn volume(pool: &str, state: VolumeState) -> proto::Volume {
     let pv_uid = if state == VolumeState::Prepared { "" } else { "pv" }.into();
     let (id, claim) = (id().to_string(), Some(claim_ref().to_proto()));
-    proto::Volume { id, pool_id: pool.into(), state: state.into(), claim, pv_uid, ..Default::default() }
+    let layout = proto::Layout::Directory.into();
+    proto::Volume { id, layout, pool_id: pool.into(), state: state.into(), claim, pv_uid, ..Default::default() }
 }
 
 fn world_with(state: PoolState, claim: Option<Claim>, pv: Option<Pv>, volumes: Vec<proto::Volume>) -> World {
@@ -95,6 +96,44 @@ fn a_claim_that_is_annotated_and_deleted_at_once_keeps_its_data() {
         world_with(PoolState::Ready, Some(Claim { keep: true, ..claim(true) }), Some(released()), committed());
     world.set_claim(claim_ref().uid, None);
     assert_eq!(decide(&world, &id(), Now::default()), Action::RecordKeep(released(), Some(claim_ref().uid)));
+}
+
+#[test]
+fn a_volume_whose_pv_is_damaged_is_no_orphan_and_is_not_wiped() {
+    let damaged = [
+        Pv { site: None, ..released() },
+        Pv { layout: None, damage: Some(Damage::Annotation(names::LAYOUT)), ..released() },
+        Pv { damage: Some(Damage::Object("why".into())), claim: None, deleting: true, ..released() },
+        Pv { cleanup: None, ..released() },
+    ];
+    for pv in damaged {
+        let world = world_with(PoolState::Ready, None, Some(pv.clone()), committed());
+        assert!(world.orphans.is_empty() && matches!(decide(&world, &id(), Now::default()), Action::Wait(_)), "{pv:?}");
+    }
+}
+
+#[test]
+fn a_volume_of_an_unknown_layout_is_not_taken_for_a_directory() {
+    let unknown = proto::Volume { layout: 99, ..volume("a", VolumeState::Committed) };
+    assert!(
+        matches!(action(None, Some(released()), vec![unknown]), Action::Wait(notice) if notice.message.contains("layout"))
+    );
+}
+
+#[test]
+fn a_purge_that_meets_a_pv_lapses_and_does_not_wait_for_the_pv_to_go() {
+    let retained = Pv { reclaim_policy: "Retain".into(), deleting: true, ..released() };
+    let mut world = world_with(PoolState::Ready, None, Some(retained), committed());
+    let wishes = vec![(id(), crate::model::Wish::Purge { token: "pv".into() })];
+    world.set_node("node".into(), Some(crate::model::Node { wishes, ..Default::default() }));
+    assert!(matches!(decide(&world, &id(), Now::default()), Action::LapsePurge { .. }));
+    world.set_pv(id(), None);
+    assert!(matches!(decide(&world, &id(), Now::default()), Action::Purge(..)));
+    world.ledger.entries.extend([crate::model::Ledger::lapsed_purge("node", &id(), "pv")]);
+    assert!(matches!(decide(&world, &id(), Now::default()), Action::Wait(_)));
+    assert_eq!(world.ledger_changes().len(), 0);
+    world.set_node("node".into(), Some(Default::default()));
+    assert_eq!(Vec::from_iter(world.ledger_changes().into_values()), [None]);
 }
 
 #[test]

@@ -112,6 +112,7 @@ pub fn steps(world: &mut World, leader: usize, id: &VolumeId, action: Action) ->
             let path = format!("{}/volumes/{id}/data", target.pool_path);
             let volume = proto::Volume {
                 id: id.to_string(),
+                layout: proto::Layout::Directory.into(),
                 path,
                 size_bytes: target.request().size_bytes,
                 ..Default::default()
@@ -123,7 +124,11 @@ pub fn steps(world: &mut World, leader: usize, id: &VolumeId, action: Action) ->
             vec![Box::new(move |model| model.store.now.pvs.get(&id).is_some_and(|live| live.uid == pv.uid)), commit]
         }
         Action::RecordKeep(pv, claim) => vec![change(&pv, move |pv| pv.kept_by_claim = claim.is_some())],
-        Action::RecordCleanup(pv, cleanup) => vec![change(&pv, move |pv| pv.cleanup = Some(cleanup.clone().into()))],
+        Action::Refresh(pv, refresh) => vec![change(&pv, move |pv| pv.cleanup = refresh.cleanup.clone().map(Box::new))],
+        Action::LapsePurge { node, token, .. } => vec![Box::new(move |model| {
+            model.store.now.ledger.entries.extend([crate::model::Ledger::lapsed_purge(&node, &id, &token)]);
+            true
+        })],
         Action::RollBack(site, claim) => {
             let clean = clean(&id, &site, Condition::OnlyIfUncommitted(true));
             let is_unwanted = move |model: &mut Model| {
