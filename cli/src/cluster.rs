@@ -1,22 +1,25 @@
 //! Requests to the API server, and through it to the agents.
 
-use std::{fmt::Debug, io, time::Duration};
+use std::{io, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
+use berth_controller::insight::{Decoded, Object, list_page};
 use berth_shared::proto::{GetInfoRequest, Info, MAX_INVENTORY_BYTES, provisioner_client::ProvisionerClient};
 use hyper_util::rt::TokioIo;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::core::v1::{Node, Pod},
+};
 use kube::{
     Api, Client, Config, Resource, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
     config::{KubeConfigOptions, Kubeconfig},
 };
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Endpoint;
 
-use crate::options::Common;
+use crate::{options::Common, output::remark};
 
 const INSPECT_PORT: u16 = 8930;
 /// A dead node must not hold up the look at the others for long.
@@ -27,8 +30,14 @@ pub struct Cluster {
     pub options: Common,
 }
 
-pub trait Object: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug {}
-impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug> Object for K {}
+/// The object, or nothing if there is none. One that cannot be read is an error.
+pub async fn get_opt<K: Object>(api: &Api<Decoded<K>>, name: &str) -> anyhow::Result<Option<K>> {
+    Ok(api.get_opt(name).await?.map(Decoded::readable).transpose()?)
+}
+
+pub async fn get<K: Object>(api: &Api<Decoded<K>>, name: &str) -> anyhow::Result<K> {
+    Ok(api.get(name).await?.readable()?)
+}
 
 impl Cluster {
     pub async fn connect(options: Common) -> anyhow::Result<Self> {
@@ -51,30 +60,51 @@ impl Cluster {
         self.options.namespace.as_deref().unwrap_or(self.client.default_namespace())
     }
 
-    pub fn all<K: Object>(&self) -> Api<K> {
+    pub fn all<K: Object>(&self) -> Api<Decoded<K>> {
         Api::all(self.client.clone())
     }
 
-    pub async fn list<K: Object>(&self, mut params: ListParams) -> anyhow::Result<Vec<K>> {
-        let mut items = Vec::new();
+    pub fn within<K: Object + Resource<Scope = NamespaceResourceScope>>(&self, namespace: &str) -> Api<Decoded<K>> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+
+    /// What `keep` returns for each object, also for those that cannot be read.
+    pub async fn list_as<K: Object, T>(
+        &self,
+        params: ListParams,
+        keep: impl Fn(Decoded<K>) -> T,
+    ) -> anyhow::Result<Vec<T>> {
+        let (mut items, mut params) = (Vec::new(), params.limit(500));
         loop {
-            let page = match self.all::<K>().list(&params.clone().limit(500)).await {
+            let page = match list_page(&self.all::<K>(), &params, |object| items.push(keep(object))).await {
                 Err(kube::Error::Api(status)) if status.code == 404 => {
                     bail!("the cluster has no {}: install Berth, or check --context", K::plural(&()))
                 }
                 page => page.with_context(|| format!("cannot list {}", K::plural(&())))?,
             };
-            items.extend(page.items);
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            params.continue_token = page.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 return Ok(items);
             }
         }
     }
 
-    pub async fn patch<K: Object>(&self, name: &str, change: Value) -> anyhow::Result<K> {
+    /// The objects that can be read. Each of the others gets a warning.
+    pub async fn list<K: Object>(&self, params: ListParams) -> anyhow::Result<Vec<K>> {
+        let objects = self.list_as(params, Decoded::readable).await?.into_iter();
+        Ok(objects.filter_map(|object| object.inspect_err(|why| remark(format!("warning: {why}"))).ok()).collect())
+    }
+
+    /// For a step that must not leave any out: one that cannot be read and passes the test is an error.
+    pub async fn list_whole<K: Object>(&self, matters: impl Fn(&K) -> bool) -> anyhow::Result<Vec<K>> {
+        let objects = self.list_as::<K, _>(ListParams::default(), |object| object).await?.into_iter();
+        let needed = objects.filter(|decoded| decoded.unreadable.is_none() || matters(&decoded.object));
+        Ok(needed.map(Decoded::readable).collect::<Result<_, _>>()?)
+    }
+
+    pub async fn patch<K: Object>(&self, name: &str, change: Value) -> anyhow::Result<()> {
         let patched = self.all::<K>().patch(name, &PatchParams::default(), &Patch::Merge(change)).await;
-        patched.with_context(|| format!("cannot change {} {name}", K::kind(&())))
+        patched.map(drop).with_context(|| format!("cannot change {} {name}", K::kind(&())))
     }
 
     /// Only if it is still as it was seen.
@@ -85,7 +115,7 @@ impl Cluster {
     }
 
     pub async fn annotate_node(&self, node: &str, key: &str, value: Option<&str>) -> anyhow::Result<()> {
-        self.patch::<Node>(node, json!({"metadata": {"annotations": {key: value}}})).await.map(drop)
+        self.patch::<Node>(node, json!({"metadata": {"annotations": {key: value}}})).await
     }
 
     /// Changes an annotation that is a list, without losing another's change to it.
@@ -107,25 +137,61 @@ impl Cluster {
         .await
     }
 
-    /// Looks until it finds something.
+    /// Looks until it finds something. What was asked for stands if it does not.
     pub async fn until<T>(
         &self,
         what: &str,
-        mut look: impl AsyncFnMut() -> anyhow::Result<Option<T>>,
+        look: impl AsyncFnMut() -> anyhow::Result<Option<T>>,
     ) -> anyhow::Result<T> {
+        self.look_for(look).await?.with_context(|| {
+            format!(
+                "gave up waiting until {what}. What was asked for stands: kubectl berth status says what holds it up"
+            )
+        })
+    }
+
+    /// Looks until it finds something, or the time is up.
+    pub async fn look_for<T>(
+        &self,
+        mut look: impl AsyncFnMut() -> anyhow::Result<Option<T>>,
+    ) -> anyhow::Result<Option<T>> {
         let (deadline, mut pause) = (Instant::now() + self.options.timeout, Duration::from_millis(50));
         loop {
             if let Some(found) = look().await? {
-                return Ok(found);
+                return Ok(Some(found));
             }
             if Instant::now() > deadline {
-                bail!(
-                    "gave up waiting until {what}. What was asked for stands: kubectl berth status says what holds it up"
-                );
+                return Ok(None);
             }
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_secs(1));
         }
+    }
+
+    /// Makes a destructive request and waits until it has begun. However the wait ends, also on Ctrl-C, the request is
+    /// withdrawn, so that it cannot take effect at some later time. Returns whether it had begun.
+    pub async fn request_once(
+        &self,
+        request: impl Future<Output = anyhow::Result<()>>,
+        has_begun: impl AsyncFnMut() -> anyhow::Result<Option<()>>,
+        withdraw: impl Future<Output = anyhow::Result<()>>,
+    ) -> anyhow::Result<bool> {
+        let interrupted = berth_shared::process::stop_signal()?;
+        let begun = match request.await {
+            Ok(()) => interrupted.run_until_cancelled(self.look_for(has_begun)).await.unwrap_or(Ok(None)),
+            // It may have been written all the same.
+            Err(error) => Err(error),
+        };
+        let withdrawn = withdraw.await;
+        if !interrupted.is_cancelled() {
+            tokio::spawn(async move {
+                interrupted.cancelled().await;
+                std::process::exit(130);
+            });
+        }
+        let begun = begun?.is_some();
+        withdrawn.context("cannot withdraw the request, so it stands: kubectl berth status shows how to remove it")?;
+        Ok(begun)
     }
 
     /// Asks an agent's read-only service, through a forwarded port.

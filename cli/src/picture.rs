@@ -1,6 +1,6 @@
 //! The cluster at one moment, as the controller would see it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, convert::identity};
 
 use anyhow::{Context, ensure};
 use berth_controller::{
@@ -8,17 +8,25 @@ use berth_controller::{
         LocalStorage,
         names::{self, ledger},
     },
-    insight::{AgentPod, Claim, Class, Ledger, Node, Pod, Pv, Reach, World},
+    insight::{AgentPod, Claim, Class, Decoded, Ledger, Node, Object, Pod, Pv, World},
 };
 use berth_shared::{
     proto::{Info, Pool, Volume},
     text,
 };
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{self, ConfigMap, PersistentVolume};
-use kube::{Api, ResourceExt, api::ListParams};
+use k8s_openapi::api::{
+    core::v1::{self, ConfigMap, PersistentVolume},
+    storage::v1::StorageClass,
+};
+use kube::{ResourceExt, api::ListParams};
 
-use crate::{Finding, cluster::Cluster, options::Only, output::remark};
+use crate::{
+    Finding,
+    cluster::{Cluster, get_opt},
+    options::Only,
+    output::remark,
+};
 
 const AGENTS_AT_ONCE: usize = 32;
 
@@ -36,37 +44,51 @@ pub fn is_part(pod: &v1::Pod, part: &str) -> bool {
     pod.labels().get("app.kubernetes.io/name").is_some_and(|name| name.strip_prefix("berth-") == Some(part))
 }
 
+/// Notes an object that cannot be read.
+fn note<K: Object>(world: &mut World, decoded: &Decoded<K>) {
+    if let Some(unreadable) = &decoded.unreadable {
+        world.set_unreadable::<K>(unreadable.name.clone(), Some(unreadable.clone()));
+    }
+}
+
 impl Picture {
     /// Without the cluster's other pods, which only placement needs.
     pub async fn take(cluster: &Cluster, only: &Only) -> anyhow::Result<Self> {
         let all = ListParams::default;
         let own = all().labels(&format!("{}={}", names::PART_OF.0, names::PART_OF.1));
         let (storages, classes, nodes, claims, pvs, pods) = tokio::try_join!(
-            cluster.list::<LocalStorage>(all()),
-            cluster.list(all()),
-            cluster.list::<v1::Node>(all()),
-            cluster.list(all()),
-            cluster.list::<PersistentVolume>(all()),
+            cluster.list_as::<LocalStorage, _>(all(), identity),
+            cluster.list::<StorageClass>(all()),
+            cluster.list_as::<v1::Node, _>(all(), identity),
+            cluster.list_as::<v1::PersistentVolumeClaim, _>(all(), identity),
+            cluster.list_as::<PersistentVolume, _>(all(), identity),
             cluster.list::<v1::Pod>(own),
         )?;
         let mut world = World::default();
-        storages.into_iter().for_each(|storage| world.set_storage(storage.name_any(), Some(storage)));
-        classes.into_iter().for_each(|class: k8s_openapi::api::storage::v1::StorageClass| {
-            world.set_class(class.name_any(), Some(Class::from_object(class)))
-        });
-        nodes.into_iter().for_each(|node| world.set_node(node.name_any(), Some(Node::from_object(node))));
-        for pv in pvs {
-            let reach = Reach::of(&pv);
-            world.set_any_pv(pv.name_any(), Some(Pv::from_object(pv).ok_or(reach)));
+        for storage in storages {
+            note(&mut world, &storage);
+            world.set_storage(storage.name_any(), storage.readable().ok());
         }
-        for claim in claims.into_iter().filter_map(Claim::from_object) {
-            world.set_claim(claim.reference.uid.clone(), Some(claim));
+        classes.into_iter().for_each(|class| world.set_class(class.name_any(), Some(Class::from_object(class))));
+        for node in nodes {
+            note(&mut world, &node);
+            world.set_node(node.name_any(), Some(Node::from_decoded(node)));
+        }
+        for pv in pvs {
+            note(&mut world, &pv);
+            world.set_any_pv(pv.name_any(), Some(Pv::from_decoded(pv)));
+        }
+        for claim in claims {
+            note(&mut world, &claim);
+            if let Some(claim) = Claim::from_decoded(claim) {
+                world.set_claim(claim.reference.uid.clone(), Some(claim));
+            }
         }
         // Anyone can give a pod these labels, and could then speak for a node.
         let pods: Vec<_> =
             pods.into_iter().filter(|pod| pod.namespace().as_ref() == Some(&cluster.options.berth_namespace)).collect();
         let namespace = cluster.options.berth_namespace.clone();
-        let found = Api::<ConfigMap>::namespaced(cluster.client.clone(), &namespace).get_opt(ledger::NAME).await;
+        let found = get_opt(&cluster.within::<ConfigMap>(&namespace), ledger::NAME).await;
         world.set_ledger((), found.context("cannot read the maintenance holds")?.map(Ledger::from_object));
 
         let mut picture = Self { world, namespace, pods, inventories: BTreeMap::new(), silent: BTreeMap::new() };
@@ -78,11 +100,16 @@ impl Picture {
         Ok(picture)
     }
 
-    pub async fn with_pods(cluster: &Cluster) -> anyhow::Result<Self> {
+    pub async fn with_pods(cluster: &Cluster, only: &Only) -> anyhow::Result<Self> {
         let running = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
-        let (mut picture, pods) =
-            tokio::try_join!(Self::take(cluster, &Only { node: None }), cluster.list::<v1::Pod>(running))?;
-        pods.into_iter().for_each(|pod| picture.world.set_pod(pod.uid().unwrap_or_default(), Pod::from_object(pod)));
+        let trim = |pod: Decoded<v1::Pod>| (pod.uid().unwrap_or_default(), pod.readable().map(Pod::from_object));
+        let (mut picture, pods) = tokio::try_join!(Self::take(cluster, only), cluster.list_as(running, trim))?;
+        for (uid, pod) in pods {
+            match pod {
+                Ok(pod) => picture.world.set_pod(uid, pod),
+                Err(why) => _ = picture.world.set_unreadable::<v1::Pod>(why.name.clone(), Some(why)),
+            }
+        }
         Ok(picture)
     }
 

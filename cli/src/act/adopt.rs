@@ -2,17 +2,17 @@
 
 use anyhow::{Context, bail, ensure};
 use berth_controller::{
-    api::names::{ADOPT_PREFIX, PURGE_PREFIX},
-    insight::Phase,
+    api::names::{ADOPT_PREFIX, PURGE_PREFIX, ledger},
+    insight::{Ledger, Phase},
 };
 use berth_shared::{bytes::Bytes, ids::VolumeId, proto::VolumeState};
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use kube::{Api, api::PostParams};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolume, PersistentVolumeClaim};
+use kube::api::PostParams;
 use serde_json::json;
 
 use crate::{
     Finding,
-    cluster::Cluster,
+    cluster::{Cluster, get, get_opt},
     look::volumes::VolumeRow,
     options::{Adoption, Care, Only},
     output::{self, say},
@@ -45,7 +45,9 @@ fn find(cluster: &Cluster, picture: &Picture, wish: &Adoption) -> anyhow::Result
         };
         let (node, token) = picture
             .pools()
-            .filter(|(_, pool)| pool.id == row.pool_id)
+            .filter(|(node, pool)| pool.id == row.pool_id && wish.only.admits(node))
+            // Where other disks have the same ID, only the admin can say which node has this one.
+            .filter(|(node, pool)| **node == row.node || wish.only.node.is_some() || !picture.world.is_node_local(pool))
             .find_map(|(node, pool)| Some((node, token(pool)?)))?;
         Some(VolumeRow { node: node.clone(), token, ..row })
     };
@@ -103,7 +105,7 @@ pub async fn adopt(cluster: &Cluster, wish: &Adoption, is_undelete: bool) -> any
         let change = json!({"metadata": {"resourceVersion": pv.resource_version}, "spec": {"persistentVolumeReclaimPolicy": "Retain"}});
         cluster.patch::<PersistentVolume>(pv.name(), change).await?;
     }
-    let claims = Api::<PersistentVolumeClaim>::namespaced(cluster.client.clone(), namespace);
+    let claims = cluster.within::<PersistentVolumeClaim>(namespace);
     if claim.is_none() && !wish.reserve {
         let pool = picture.pools().find(|(node, pool)| **node == volume.node && pool.id == volume.pool_id);
         let storage = pool.and_then(|(_, pool)| world.storages.get(&pool.storage));
@@ -114,8 +116,8 @@ pub async fn adopt(cluster: &Cluster, wish: &Adoption, is_undelete: bool) -> any
             "accessModes": ["ReadWriteOnce"],
             "resources": {"requests": {"storage": Bytes(volume.size_bytes).to_quantity()}},
         });
-        let new = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}))?;
-        claims.create(&PostParams::default(), &new).await.context("cannot create the claim")?;
+        let new: PersistentVolumeClaim = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}))?;
+        claims.create(&PostParams::default(), &new.into()).await.context("cannot create the claim")?;
     }
     let key = format!("{ADOPT_PREFIX}{id}");
     cluster.annotate_node(&volume.node, &key, Some(&format!("{namespace}/{name}@{}", volume.token))).await?;
@@ -129,7 +131,7 @@ pub async fn adopt(cluster: &Cluster, wish: &Adoption, is_undelete: bool) -> any
         return say("It is reserved, and binds once the claim exists and has no other volume.").map(|()| Finding::Fine);
     }
     let bound = async || {
-        Ok(Some(claims.get(name).await?)
+        Ok(Some(get(&claims, name).await?)
             .filter(|claim| claim.status.as_ref().and_then(|s| s.phase.as_deref()) == Some("Bound")))
     };
     let bound =
@@ -155,15 +157,34 @@ pub async fn purge(cluster: &Cluster, name: &str, only: &Only, care: Care) -> an
         return Ok(Finding::Fine);
     }
     let key = format!("{PURGE_PREFIX}{id}");
-    cluster.annotate_node(&orphan.node, &key, Some(&orphan.token)).await?;
+    // A purge that has lapsed counts again only once the controller has seen its annotation go.
+    if picture.world.ledger.has_lapsed(&orphan.node, &id, &orphan.token) {
+        cluster.annotate_node(&orphan.node, &key, None).await?;
+        let maps = cluster.within::<ConfigMap>(&picture.namespace);
+        let is_cleared = async || {
+            let ledger = get_opt(&maps, ledger::NAME).await?.map(Ledger::from_object).unwrap_or_default();
+            Ok((!ledger.has_lapsed(&orphan.node, &id, &orphan.token)).then_some(()))
+        };
+        let no_answer = "nothing was changed, since the controller does not answer: see kubectl berth status";
+        cluster.look_for(is_cleared).await?.context(no_answer)?;
+    }
     let has_begun = async || {
-        let volumes = picture.inventory(cluster, &orphan.node).await?.volumes;
+        let info = picture.inventory(cluster, &orphan.node).await?;
+        // A volume that is out of sight with its pool is not wiped.
+        let is_ready = |pool: &berth_shared::proto::Pool| pool.state() == berth_shared::proto::PoolState::Ready;
+        if !info.pools.iter().chain(&info.devices).filter(|pool| pool.id == orphan.pool_id).all(is_ready) {
+            return Ok(None);
+        }
+        let volumes = info.volumes;
         let is_whole = volumes
             .iter()
             .any(|v| v.id == orphan.id && v.pool_id == orphan.pool_id && v.state() != VolumeState::Wiping);
         Ok((!is_whole).then_some(()))
     };
-    cluster.until("the wipe has begun", has_begun).await?;
-    cluster.annotate_node(&orphan.node, &key, None).await?;
+    let request = cluster.annotate_node(&orphan.node, &key, Some(&orphan.token));
+    ensure!(
+        cluster.request_once(request, has_begun, cluster.annotate_node(&orphan.node, &key, None)).await?,
+        "the wipe had not begun when the wait ended, so the purge was withdrawn: see kubectl berth status"
+    );
     say("The wipe has begun: kubectl berth wipes shows it.").map(|()| Finding::Fine)
 }

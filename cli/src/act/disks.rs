@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use berth_controller::{api::names, insight::Node};
-use berth_shared::proto::Pool;
+use berth_shared::proto::{self, Info, Layout, Pool};
 
 use crate::{
     Finding,
@@ -51,9 +51,16 @@ pub async fn enrol(cluster: &Cluster, disk: &Disk) -> anyhow::Result<Finding> {
     if !disk.care.confirm("Wipe this device? Its data cannot be brought back.")? {
         return Ok(Finding::Fine);
     }
-    cluster.edit_node_list(&disk.node, names::ENROL, |tokens| tokens.push(given.clone())).await?;
-    await_pool(cluster, &picture, &disk.node, &pool, |now| token(now) != given).await?;
-    cluster.edit_node_list(&disk.node, names::ENROL, |tokens| tokens.retain(|token| *token != given)).await?;
+    let request = cluster.edit_node_list(&disk.node, names::ENROL, |tokens| tokens.push(given.clone()));
+    let is_spent = async || {
+        let devices = picture.inventory(cluster, &disk.node).await?.devices;
+        Ok(devices.iter().all(|now| token(now) != given).then_some(()))
+    };
+    let withdraw = cluster.edit_node_list(&disk.node, names::ENROL, |tokens| tokens.retain(|token| *token != given));
+    ensure!(
+        cluster.request_once(request, is_spent, withdraw).await?,
+        "the wipe had not begun when the wait ended, so the enrolment was withdrawn: see kubectl berth status"
+    );
     let is_taken = |now: &Pool| now.problem.is_empty();
     await_pool(cluster, &picture, &disk.node, &pool, is_taken)
         .await
@@ -62,8 +69,33 @@ pub async fn enrol(cluster: &Cluster, disk: &Disk) -> anyhow::Result<Finding> {
 }
 
 async fn is_listed(cluster: &Cluster, disk: &Disk) -> anyhow::Result<bool> {
-    let node = cluster.all().get_opt(&disk.node).await?.map(Node::from_object);
+    let node = cluster.all().get_opt(&disk.node).await?.map(Node::from_decoded);
     Ok(node.is_some_and(|node| node.cordoned_pools.contains(&disk.disk)))
+}
+
+/// Waits until the pool's images that no pod uses are detached, and says whether any still keeps its disk busy.
+async fn await_detached(cluster: &Cluster, node: &str, pool: &Pool) -> anyhow::Result<()> {
+    let picture = Picture::with_pods(cluster, &Only { node: Some(node.into()) }).await?;
+    let idle = picture.world.idle_volumes(node);
+    let attached = |info: &Info| {
+        let images = info.volumes.iter().filter(|volume| volume.pool_id == pool.id && volume.layout() == Layout::Image);
+        images.filter(|volume| !volume.unlinked).map(|volume| volume.id.clone()).collect::<Vec<_>>()
+    };
+    let Some(before) = picture.inventories.get(node).filter(|info| !attached(info).is_empty()) else { return Ok(()) };
+    if !before.capabilities.iter().any(|capability| capability == proto::IDLE_VOLUMES) {
+        return say("Its images keep the disk busy, since the node's agent does not detach them: upgrade the agent.");
+    }
+    let look = async || {
+        let left = attached(&picture.inventory(cluster, node).await?);
+        Ok(left.iter().all(|id| idle.iter().all(|idle| idle.as_str() != id)).then_some(left))
+    };
+    match cluster.look_for(look).await? {
+        Some(left) if left.is_empty() => Ok(()),
+        Some(left) => {
+            say(format!("Pods use these images, which keep the disk busy until the pods end: {}", left.join(", ")))
+        }
+        None => say("Some of its images are still in use on the node, by no pod, and keep the disk busy."),
+    }
 }
 
 pub async fn cordon(cluster: &Cluster, disk: &Disk, cordoned: bool) -> anyhow::Result<Finding> {
@@ -89,6 +121,9 @@ pub async fn cordon(cluster: &Cluster, disk: &Disk, cordoned: bool) -> anyhow::R
         };
         cluster.edit_node_list(&disk.node, names::CORDON, edit).await?;
         await_pool(cluster, &picture, &disk.node, &pool, |now| now.cordoned == cordoned).await?;
+        if cordoned {
+            await_detached(cluster, &disk.node, &pool).await?;
+        }
     }
     Ok(Finding::Fine)
 }

@@ -7,7 +7,7 @@ use berth_controller::{
 };
 use k8s_openapi::api::core::v1::{ConfigMap, Node, PersistentVolume};
 use kube::{
-    Api, ResourceExt,
+    ResourceExt,
     api::{Patch, PatchParams},
 };
 use serde_json::json;
@@ -22,12 +22,10 @@ use crate::{
 };
 
 pub async fn hold(cluster: &Cluster, node: &str, held: bool, care: Care) -> anyhow::Result<Finding> {
-    let (maps, key) = (
-        Api::<ConfigMap>::namespaced(cluster.client.clone(), &cluster.options.berth_namespace),
-        ledger::key(ledger::HOLD, node),
-    );
-    let is_recorded =
-        async || anyhow::Ok(maps.get_opt(ledger::NAME).await?.and_then(|map| map.data?.remove(&key)).is_some());
+    let (maps, key) = (cluster.within::<ConfigMap>(&cluster.options.berth_namespace), ledger::key(ledger::HOLD, node));
+    let is_recorded = async || {
+        anyhow::Ok(crate::cluster::get_opt(&maps, ledger::NAME).await?.and_then(|map| map.data?.remove(&key)).is_some())
+    };
     let exists = cluster.all::<Node>().get_opt(node).await?.is_some();
     if !exists && !is_recorded().await? {
         ensure!(held, "there is no node {node}, and no hold on one");
@@ -66,7 +64,7 @@ pub async fn forget(cluster: &Cluster, node: &str, disk: Option<&str>, care: Car
         let is_disk = |id: &str, path: &str| disk.is_none_or(|disk| [id, path].contains(&disk.trim_end_matches('/')));
         pv.site.as_ref().is_some_and(|(site, path)| site.node == node && is_disk(site.pool.as_str(), path))
     };
-    let is_alive = world.nodes.get(node).is_some_and(|node| node.ready);
+    let is_alive = world.nodes.get(node).is_some_and(|node| node.may_be_alive());
     let is_dead = |pv: &&Pv| pv.site().is_some_and(|site| world.reach(site).is_err());
     let (dead, working): (Vec<_>, Vec<_>) = world.pvs.values().filter(is_meant).partition(is_dead);
     ensure!(
@@ -83,6 +81,9 @@ pub async fn forget(cluster: &Cluster, node: &str, disk: Option<&str>, care: Car
         !world.is_held(&world.ledger, node),
         "node {node} is under a hold: run kubectl berth hold --release {node} first"
     );
+    if let Some((pv, damage)) = dead.iter().find_map(|pv| Some((pv, pv.damage.as_ref()?))) {
+        bail!("{}: {damage}", pv.name());
+    }
     if let Some(kept) = dead.iter().find(|pv| pv.keep || world.bound_claim(pv).is_some_and(|claim| claim.keep)) {
         bail!("{} or its claim is annotated with {}: remove that first", kept.name(), names::KEEP);
     }

@@ -29,7 +29,11 @@ use super::{
     origin::Origin,
     plan::{Step, Volume},
 };
-use crate::{cluster::Cluster, options::Source, picture::Picture};
+use crate::{
+    cluster::{Cluster, get, get_opt},
+    options::Source,
+    picture::Picture,
+};
 
 pub struct Importer<'a> {
     pub cluster: &'a Cluster,
@@ -66,7 +70,7 @@ impl Importer<'_> {
         }
         for storage in self.storages {
             let classes = self.cluster.all::<StorageClass>();
-            let is_berths = async || match classes.get_opt(&storage.name).await? {
+            let is_berths = async || match get_opt(&classes, &storage.name).await? {
                 Some(class) if class.provisioner != PROVISIONER => self.cluster.delete(&class).await.map(|()| None),
                 class => Ok(class),
             };
@@ -96,10 +100,12 @@ impl Importer<'_> {
             let ObjectMeta { name, labels, annotations, .. } = class.metadata.clone();
             StorageClass { metadata: ObjectMeta { name, labels, annotations, ..Default::default() }, ..class }
         });
-        if classes.get_opt(name).await?.is_none() {
+        if get_opt(&classes, name).await?.is_none() {
             let metadata = json!({"name": name, "annotations": {names::IMPORT: import::WANTED}});
             let placeholder = json!({"metadata": metadata, "provisioner": "kubernetes.io/no-provisioner", "volumeBindingMode": "WaitForFirstConsumer"});
-            classes.create(&PostParams::default(), &serde_json::from_value(placeholder)?).await?;
+            classes
+                .create(&PostParams::default(), &serde_json::from_value::<StorageClass>(placeholder)?.into())
+                .await?;
         }
         for node in self.picture.world.nodes.keys().filter(|_| !storage.paths_by_node.is_empty()) {
             let own = storage.paths_by_node.get(&Some(node.clone())).or(storage.paths_by_node.get(&None));
@@ -114,8 +120,8 @@ impl Importer<'_> {
             .annotations_mut()
             .insert(names::IMPORTED_FROM.into(), json!(Origin { class, ..Origin::new(self.source) }).to_string());
         self.cluster
-            .all()
-            .create(&PostParams::default(), &object)
+            .all::<LocalStorage>()
+            .create(&PostParams::default(), &object.into())
             .await
             .with_context(|| format!("cannot create LocalStorage {name}"))?;
         Ok(())
@@ -123,7 +129,7 @@ impl Importer<'_> {
 
     /// One write takes the PersistentVolume from its old provisioner, and from all that could collect it.
     async fn mark(&self, volume: &Volume, pool_id: &str, pool_path: &str, layout: &str) -> anyhow::Result<()> {
-        let pv = self.cluster.all::<PersistentVolume>().get(&volume.name).await?;
+        let pv = get(&self.cluster.all::<PersistentVolume>(), &volume.name).await?;
         if pv.annotations().contains_key(names::IMPORT) {
             return Ok(());
         }
@@ -152,14 +158,14 @@ impl Importer<'_> {
             names::SIZE_ENFORCED: (layout != "Directory").to_string(),
         });
         let metadata = json!({"resourceVersion": pv.resource_version(), "annotations": annotations, "finalizers": finalizers, "ownerReferences": null});
-        self.cluster.patch::<PersistentVolume>(&volume.name, json!({"metadata": metadata})).await.map(drop)
+        self.cluster.patch::<PersistentVolume>(&volume.name, json!({"metadata": metadata})).await
     }
 }
 
 /// Waits for the controller to put an import in this state, and otherwise fails with its last Event.
 pub async fn await_answer(cluster: &Cluster, name: &str, state: &str) -> anyhow::Result<PersistentVolume> {
     let look = async || {
-        Ok(Some(cluster.all::<PersistentVolume>().get(name).await?)
+        Ok(Some(get(&cluster.all::<PersistentVolume>(), name).await?)
             .filter(|pv| pv.annotations().get(names::IMPORT).is_some_and(|now| now == state)))
     };
     let error = match cluster.until(&format!("the import of {name} is {state}"), look).await {

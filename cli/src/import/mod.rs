@@ -15,10 +15,7 @@ mod undo;
 use anyhow::{Context, bail, ensure};
 use berth_controller::api::names;
 use conversion::{Conversion, Storage};
-use k8s_openapi::api::{
-    core::v1::{ConfigMap, Pod},
-    storage::v1::StorageClass,
-};
+use k8s_openapi::api::{core::v1::ConfigMap, storage::v1::StorageClass};
 use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
@@ -67,7 +64,7 @@ fn convert(options: &Import, objects: &[Value], mut classes: Vec<StorageClass>) 
 async fn configuration(cluster: &Cluster, options: &Import) -> anyhow::Result<Vec<Value>> {
     if let Some(name) = &options.config_map {
         let (namespace, name) = name.split_once('/').unwrap_or((cluster.namespace(), name));
-        let found = Api::<ConfigMap>::namespaced(cluster.client.clone(), namespace).get(name).await;
+        let found = crate::cluster::get(&cluster.within::<ConfigMap>(namespace), name).await;
         return Ok(vec![json!(found.context("cannot read the ConfigMap")?)]);
     }
     if options.source != Source::Arango {
@@ -126,8 +123,11 @@ pub async fn run(common: Common, options: &Import) -> anyhow::Result<Finding> {
         None => configuration(cluster, options).await?,
     };
     let (picture, all) = (&Picture::take(cluster, &Only { node: None }).await?, ListParams::default);
-    let (live, pvs, pods) =
-        tokio::try_join!(cluster.list::<StorageClass>(all()), cluster.list(all()), cluster.list::<Pod>(all()))?;
+    let (live, pvs, pods) = tokio::try_join!(
+        cluster.list::<StorageClass>(all()),
+        cluster.list_whole(|pv| source.has_made(pv)),
+        cluster.list_whole(|pod| source.is_rival(pod))
+    )?;
     let origin = |name: &str| picture.world.storages.get(name).map(|storage| Origin::of(&**storage, source));
     // Berth's own class, or one that an interrupted import has put in its way, says nothing of the old one.
     let is_old = |class: &StorageClass| {

@@ -19,7 +19,7 @@ use crate::{
 };
 
 impl Source {
-    fn has_made(self, pv: &PersistentVolume) -> bool {
+    pub fn has_made(self, pv: &PersistentVolume) -> bool {
         pv.annotations().get(k8s::PROVISIONED_BY).is_some_and(|name| match self {
             Self::LocalPath => local_path::is_provisioner(name),
             Self::Static => static_provisioner::is_provisioner(name),

@@ -11,7 +11,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams},
+    api::{ApiResource, DynamicObject, GroupVersionKind, PostParams},
 };
 use serde_json::{Map, Value, json};
 
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     Finding,
-    cluster::Cluster,
+    cluster::{Cluster, get, get_opt},
     options::{Care, Only, Source},
     output::{self, say},
     picture::Picture,
@@ -33,7 +33,7 @@ pub async fn run(cluster: &Cluster, source: Source, care: Care) -> anyhow::Resul
     let storages =
         Vec::from_iter(picture.world.storages.values().filter(|storage| Origin::of(&***storage, source).is_some()));
     let pvs = cluster
-        .list::<PersistentVolume>(ListParams::default())
+        .list_whole(|pv: &PersistentVolume| Origin::of(pv, source).is_some())
         .await?
         .into_iter()
         .filter(|pv| Origin::of(pv, source).is_some());
@@ -107,12 +107,12 @@ async fn retire(cluster: &Cluster, picture: &Picture, storage: &LocalStorage, so
     if let Some(old) = Origin::of(storage, source).and_then(|origin| origin.class) {
         // The controller makes its own anew as soon as it can.
         let is_restored = async || {
-            match classes.get_opt(&name).await? {
+            match get_opt(&classes, &name).await? {
                 Some(class) if class.provisioner != PROVISIONER => return Ok(Some(())),
                 Some(class) => cluster.delete(&class).await?,
                 None => {}
             }
-            match classes.create(&PostParams::default(), &old).await {
+            match classes.create(&PostParams::default(), &old.clone().into()).await {
                 Err(kube::Error::Api(status)) if status.code == 409 => Ok(None),
                 created => Ok(Some(created.map(drop)?)),
             }
@@ -150,7 +150,7 @@ async fn exists(cluster: &Cluster, owner: &OwnerReference) -> anyhow::Result<boo
 }
 
 async fn restore(cluster: &Cluster, name: &str, source: Source) -> anyhow::Result<()> {
-    let pv = cluster.all::<PersistentVolume>().get(name).await?;
+    let pv = get(&cluster.all::<PersistentVolume>(), name).await?;
     let origin =
         Origin::of(&pv, source).with_context(|| format!("{name} has lost its annotation {}", names::IMPORTED_FROM))?;
     let mut owners = Vec::new();
@@ -170,5 +170,5 @@ async fn restore(cluster: &Cluster, name: &str, source: Source) -> anyhow::Resul
         pv.finalizers().iter().filter(|finalizer| *finalizer != names::FINALIZER).chain(&origin.finalizers),
     );
     let metadata = json!({"resourceVersion": pv.resource_version(), "annotations": annotations, "finalizers": finalizers, "ownerReferences": owners});
-    cluster.patch::<PersistentVolume>(name, json!({"metadata": metadata})).await.map(drop)
+    cluster.patch::<PersistentVolume>(name, json!({"metadata": metadata})).await
 }

@@ -3,12 +3,15 @@
 use std::collections::BTreeSet;
 
 use berth_controller::{
-    api::{LocalStorageStatus, names::ledger},
-    insight::{Reason, obstacle},
+    api::{
+        LocalStorageStatus,
+        names::{self, ledger},
+    },
+    insight::{Reason, Wish, obstacle},
 };
 use berth_shared::proto::{CleanPhase, Layout, VolumeState};
 use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 use serde::Serialize;
 
 use super::{
@@ -18,6 +21,7 @@ use super::{
 use crate::{
     Finding,
     cluster::Cluster,
+    options::Only,
     output::{self, Cell, Row, cell},
     picture::{Picture, is_part},
 };
@@ -58,11 +62,10 @@ struct Status {
 }
 
 async fn leader(cluster: &Cluster, picture: &Picture) -> anyhow::Result<Option<String>> {
-    let lease =
-        Api::<Lease>::namespaced(cluster.client.clone(), &picture.namespace).get_opt("berth-controller").await?;
+    let lease = cluster.within::<Lease>(&picture.namespace).get_opt("berth-controller").await?;
     let is_fresh = |renewed: &Timestamp| Timestamp::now().duration_since(*renewed).as_secs() < STALE_SECONDS;
     let spec = lease
-        .and_then(|lease| lease.spec)
+        .and_then(|lease| lease.object.spec)
         .filter(|spec| spec.renew_time.as_ref().is_some_and(|time| is_fresh(&time.0)));
     Ok(spec.and_then(|spec| spec.holder_identity).filter(|holder| !holder.is_empty()))
 }
@@ -105,6 +108,57 @@ fn check_berth(picture: &Picture, has_leader: bool) -> Vec<Check> {
     checks
 }
 
+/// The objects that cannot be read. Only those that Berth's volumes depend on are a problem of its own.
+fn check_objects(picture: &Picture) -> Vec<Check> {
+    let check = |unreadable: &berth_controller::insight::Unreadable| {
+        let level = if ["LocalStorage", "Node"].contains(&&*unreadable.kind) { Level::Problem } else { Level::Note };
+        Check::new(level, "Unreadable", format!("{}/{}", unreadable.kind.to_lowercase(), unreadable.name), unreadable)
+    };
+    picture.world.all_unreadable().map(check).collect()
+}
+
+/// The destructive requests that stand, and those that have lapsed and were left behind.
+fn check_requests(picture: &Picture) -> Vec<Check> {
+    let (world, mut checks) = (&picture.world, Vec::new());
+    for (name, node) in &world.nodes {
+        for (id, wish) in &node.wishes {
+            let Wish::Purge { token } = wish else { continue };
+            let remove = format!("kubectl annotate node {name} {}{id}-", names::PURGE_PREFIX);
+            let has_it = |volume: &berth_shared::proto::Volume| volume.id == id.as_str() && volume.pv_uid == *token;
+            let is_void = picture.inventories.get(name).is_some_and(|info| {
+                info.pools.iter().chain(&info.devices).all(|pool| pool.problem.is_empty())
+                    && !info.volumes.iter().any(has_it)
+            });
+            let (level, message) = match world.ledger.has_lapsed(name, id, token) || is_void {
+                true => {
+                    (Level::Note, format!("its purge is over or has lapsed, and does nothing: remove it by {remove}"))
+                }
+                false => (
+                    Level::Problem,
+                    format!("its purge is asked for, and wipes it if it is an orphan: to withdraw that, run {remove}"),
+                ),
+            };
+            checks.push(Check::new(level, "Purge", format!("{name}:{id}"), message));
+        }
+        for token in &node.enrol_tokens {
+            let message = format!(
+                "the enrolment {token} wipes its device if the agent has yet to see it, and otherwise does nothing: \
+                 remove it from the Node's annotation {}",
+                names::ENROL
+            );
+            checks.push(Check::new(Level::Note, "Enrol", format!("node/{name}"), message));
+        }
+    }
+    for pv in world.pvs.values().filter(|pv| pv.abandoned) {
+        let message = format!(
+            "it is being given up, so its claim and pods are deleted: to stop that, remove its annotation {}",
+            names::ABANDONED
+        );
+        checks.push(Check::new(Level::Problem, "Forget", format!("pv/{}", pv.name()), message));
+    }
+    checks
+}
+
 fn check_storage(picture: &Picture) -> Vec<Check> {
     let mut checks = Vec::new();
     for (name, storage) in &picture.world.storages {
@@ -115,6 +169,10 @@ fn check_storage(picture: &Picture) -> Vec<Check> {
     }
     for (node, pool) in picture.pools() {
         let subject = format!("{node}:{}", pool.path);
+        // A LocalStorage's status has at most ten problems, and a pool may have no LocalStorage.
+        if pool.state() == berth_shared::proto::PoolState::Hung {
+            checks.push(Check::new(Level::Problem, "Hung", &subject, &pool.problem));
+        }
         if pool.cordoned {
             let remedy = format!("it is cordoned: kubectl berth uncordon {node} {} ends that", pool.path);
             checks.push(Check::new(Level::Note, "Cordon", &subject, remedy));
@@ -163,14 +221,21 @@ fn check_volumes(picture: &Picture) -> Vec<Check> {
 }
 
 pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {
-    let (picture, format) = (Picture::with_pods(cluster).await?, cluster.options.output);
+    let (picture, format) = (Picture::with_pods(cluster, &Only { node: None }).await?, cluster.options.output);
     let leader = leader(cluster, &picture).await?;
     let storages = picture
         .world
         .storages
         .iter()
         .map(|(name, s)| Storage { name: name.clone(), status: s.status.clone().unwrap_or_default() });
-    let checks = [check_berth(&picture, leader.is_some()), check_storage(&picture), check_volumes(&picture)].concat();
+    let checks = [
+        check_berth(&picture, leader.is_some()),
+        check_objects(&picture),
+        check_storage(&picture),
+        check_requests(&picture),
+        check_volumes(&picture),
+    ]
+    .concat();
     let status = Status { leader, agents: picture.inventories.len(), storages: storages.collect(), checks };
     if !output::for_programs(format, &status)? {
         let (leader, nodes) = (status.leader.as_deref().unwrap_or("none"), picture.world.nodes.len());

@@ -27,7 +27,10 @@ pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {
         checks.push(match pv.layout {
             _ if is_doomed => problem("Wipe", pv.name(), "it is released and would stay unwiped: wait for its wipe"),
             _ if pv.import.is_some() => problem("Import", pv.name(), "its import is unfinished: repeat or undo it"),
-            Layout::Image | Layout::Device if pv.phase == Phase::Bound && pv.other_name.is_none() => problem(
+            _ if pv.damage.is_some() => {
+                problem("Volume", pv.name(), "it cannot be read whole: see kubectl berth status")
+            }
+            Some(Layout::Image | Layout::Device) if pv.phase == Phase::Bound && pv.other_name.is_none() => problem(
                 "Link",
                 pv.name(),
                 "it cannot be mounted after a reboot without the agent: move its data, or reinstall first",
@@ -44,14 +47,16 @@ pub async fn run(cluster: &Cluster) -> anyhow::Result<Finding> {
         .iter()
         .filter(|row| row.id.parse().is_ok_and(|id| !picture.world.pvs.contains_key(&id)))
     {
-        checks.push(match row.is_orphan() {
+        checks.push(match row.is_orphan() || row.state == "Committed" {
             true => Check::new(Level::Note, "Orphan", &row.id, format!("its data stays on node {}", row.node)),
             false => problem("Wipe", &row.id, "Berth is still making or wiping it: wait"),
         });
     }
     let paused = || ListParams::default().labels(names::PAUSE);
-    let (deployments, sets) =
-        tokio::try_join!(cluster.list::<Deployment>(paused()), cluster.list::<StatefulSet>(paused()))?;
+    let (deployments, sets) = tokio::try_join!(
+        cluster.list_as::<Deployment, _>(paused(), |workload| workload.object),
+        cluster.list_as::<StatefulSet, _>(paused(), |workload| workload.object),
+    )?;
     for name in deployments.iter().map(ResourceExt::name_any).chain(sets.iter().map(ResourceExt::name_any)) {
         checks.push(problem("Expansion", &name, "it is scaled down to grow a volume, and would stay so: wait"));
     }

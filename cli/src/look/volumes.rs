@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use berth_controller::insight::{Phase, Pv, obstacle};
+use berth_controller::insight::{Phase, Pv, Site, obstacle};
 use berth_shared::{
     ids::VolumeId,
     proto::{Volume, VolumeState},
@@ -42,7 +42,9 @@ pub struct VolumeRow {
 }
 
 impl VolumeRow {
-    fn of_agent(node: &str, volume: &Volume) -> Self {
+    fn of_agent(picture: &Picture, node: &str, volume: &Volume) -> Self {
+        let is_here = |site: &Site| site.node == node && site.pool.as_str() == volume.pool_id;
+        let is_orphan = volume.id.parse().is_ok_and(|id| picture.world.orphaned(&id).any(|found| is_here(&found.site)));
         let claim = volume.claim.clone().unwrap_or_default();
         Self {
             name: volume.id.clone(),
@@ -51,7 +53,7 @@ impl VolumeRow {
             claim: claim.name,
             node: node.into(),
             state: match volume.state() {
-                VolumeState::Committed => "Orphan".into(),
+                VolumeState::Committed if is_orphan => "Orphan".into(),
                 state => format!("{state:?}"),
             },
             size_bytes: volume.size_bytes,
@@ -75,16 +77,17 @@ impl VolumeRow {
             id: pv.id.to_string(),
             namespace,
             claim,
-            node: pv.site().map(|site| site.node.clone()).unwrap_or_default(),
-            pool_id: pv.site().map(|site| site.pool.to_string()).unwrap_or_default(),
+            node: pv.site().map_or(row.node.clone(), |site| site.node.clone()),
+            pool_id: pv.site().map_or(row.pool_id.clone(), |site| site.pool.to_string()),
             state: match pv.phase {
                 _ if world.loss(pv).is_some() => "Lost".into(),
                 _ if ["Wiping", "Frozen"].contains(&row.state.as_str()) => row.state.clone(),
+                _ if pv.damage.is_some() => "Unreadable".into(),
                 Phase::Other => "Available".into(),
                 phase => format!("{phase:?}"),
             },
             size_bytes: pv.size.0,
-            layout: format!("{:?}", pv.layout),
+            layout: pv.layout.map(|layout| format!("{layout:?}")).unwrap_or_default(),
             problem: obstacle(world, &pv.id).map_or(row.problem.clone(), |notice| notice.message),
             block: pv.block,
             ..row
@@ -96,10 +99,11 @@ impl VolumeRow {
         let key = |node: &str, pool: &str, id: &str| (node.to_owned(), pool.to_owned(), id.to_owned());
         let mut reported: HashMap<_, _> = picture
             .volumes()
-            .map(|(node, volume)| (key(node, &volume.pool_id, &volume.id), Self::of_agent(node, volume)))
+            .map(|(node, volume)| (key(node, &volume.pool_id, &volume.id), Self::of_agent(picture, node, volume)))
             .collect();
         let mut take = |id: &VolumeId, pv: &Pv| {
-            reported.remove(&pv.site().map(|site| key(&site.node, site.pool.as_str(), id.as_str()))?)
+            let site = pv.site().or_else(|| Some(&picture.world.stored(id).first()?.site))?;
+            reported.remove(&key(&site.node, site.pool.as_str(), id.as_str()))
         };
         let mut rows: Vec<_> =
             picture.world.pvs.iter().map(|(id, pv)| Self::of_pv(picture, pv, take(id, pv))).collect();

@@ -37,7 +37,8 @@ impl Row for Verdict {
 }
 
 pub async fn run(cluster: &Cluster, name: &str) -> anyhow::Result<Finding> {
-    let (picture, namespace) = (Picture::with_pods(cluster).await?, cluster.namespace());
+    let (picture, namespace) =
+        (Picture::with_pods(cluster, &crate::options::Only { node: None }).await?, cluster.namespace());
     let (world, name) = (&picture.world, name.trim_start_matches("pvc/"));
     let claim = world
         .claim_named(namespace, name)
