@@ -15,6 +15,8 @@ tests:
       - {series: 'berth_agent_volume_used_bytes{namespace="db",persistentvolumeclaim="full"}', values: 10x90}
       - {series: 'berth_agent_pool_faulty{node="a",path="/gone"}', values: 1x90}
       - {series: 'berth_agent_pool_faulty{node="a",path="/back"}', values: 1x3 0x86}
+      - {series: 'berth_agent_pool_hung{node="a",path="/stuck"}', values: 1x90}
+      - {series: 'berth_agent_pool_hung{node="a",path="/back"}', values: 1 0x89}
       - {series: 'berth_controller_agent_up{node="a"}', values: 0x90}
       - {series: 'berth_controller_agent_up{node="b"}', values: 0x5 1x84}
       - {series: 'berth_controller_leader{pod="one"}', values: 1x69 0x20}
@@ -42,6 +44,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, node: a, path: /gone}
             exp_annotations: {summary: "/gone on a is missing, read-only or failing. Run kubectl berth status."}
+      - eval_time: 1m
+        alertname: BerthPoolHung
+        exp_alerts:
+          - exp_labels: {severity: critical, node: a, path: /stuck}
+            exp_annotations: {summary: "The disk of /stuck on a does not answer. Check the disk and the kernel's log."}
       - eval_time: 11m
         alertname: BerthAgentDown
         exp_alerts:

@@ -66,7 +66,7 @@ fn people_can_look_but_not_change() {
             pool_id: pool.id.clone(),
             volume_id: volume.id.clone(),
             condition: Some(clean_request::Condition::PvUid(volume.pv_uid.clone())),
-            cleanup: None,
+            ..Default::default()
         };
         let refusals = [
             block_on(client.configure(ConfigureRequest { node: NAME.into(), ..Default::default() })).unwrap_err(),

@@ -4,17 +4,25 @@
 mod access;
 mod benchmarks;
 mod crashes;
+mod damage;
 mod devices;
+mod hangs;
+mod identity;
+mod idle;
 mod images;
 #[path = "../loops.rs"]
 mod loops;
+mod many_images;
 mod methods;
 mod node;
 mod pools;
+mod power;
 mod quotas;
 mod rack;
 mod release;
+mod sharing;
 mod space;
+mod stale_requests;
 #[path = "../support.rs"]
 mod support;
 mod volumes;

@@ -33,13 +33,13 @@ fn with_scripts(scripts: &[(&str, &str)]) -> Node {
 fn each_method_keeps_its_guarantee_and_leaves_the_device_free() {
     // Not a whole number of strides or of writes.
     let rack = Rack::new(&[70]);
-    rack.declare(&[], &[]);
     for (way, markers_left) in [
         (CleanupMethod::Auto, 0),
         (CleanupMethod::Shred, 0),
         (CleanupMethod::Discard, 0),
         (CleanupMethod::Signatures, 1),
     ] {
+        rack.declare_with(method(way));
         let volume = rack.occupy(0, "a");
         rack.loops[0].sh("mkswap --quiet $DEVICE");
         reach(&mut rack.clean_by(&volume, method(way)).unwrap(), CleanPhase::Done);
@@ -116,7 +116,7 @@ fn a_script_gets_its_target_a_clean_environment_and_a_low_priority() {
     assert!(node.sh("cat ../files").starts_with("precious-a") && !folder(&volume).exists());
 
     let rack = Rack::on(node, &[16]);
-    rack.declare(&[], &[]);
+    rack.declare_with(script("device"));
     reach(&mut rack.clean_by(&rack.occupy(0, "a"), script("device")).unwrap(), CleanPhase::Done);
     let seen = rack.sh("cat ../device");
     assert!(
@@ -175,7 +175,7 @@ fn a_script_that_fails_hangs_or_floods_harms_nothing_and_is_reported() {
 fn a_silent_script_that_is_still_doing_io_has_not_stalled() {
     let busy = "for n in $(seq 12); do blkdiscard --zeroout --force $LOCAL_PV_BLKDEVICE 2>/dev/null; sleep 0.4; done";
     let rack = Rack::on(with_scripts(&[("busy", busy)]), &[16]);
-    rack.declare(&[], &[]);
+    rack.declare_with(script("busy"));
     reach(&mut rack.clean_by(&rack.occupy(0, "a"), script("busy")).unwrap(), CleanPhase::Done);
     assert!(rack.loops[0].is_zeroed() && !metrics(&rack).contains("wipe_failures_total{"));
 }

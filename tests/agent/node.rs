@@ -22,12 +22,23 @@ use tempfile::TempDir;
 use time::OffsetDateTime;
 use tonic::{Status, Streaming, transport::Channel};
 
-use crate::support::{PATIENCE, attempt, block_on, eventually, from_harness, run, until};
+use crate::support::{PATIENCE, attempt, block_on, eventually, from_harness, http_get, on_loop_filesystem, run, until};
 
 pub const MIB: u64 = 1 << 20;
 pub const NAME: &str = "node-a";
 
+/// Thaws a filesystem when it is dropped.
+pub struct Frozen(String);
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        attempt(Command::new("sh").args(["-c", &on_loop_filesystem("fsfreeze --unfreeze", &self.0)])).ok();
+    }
+}
+
 pub struct Node {
+    /// What the agent is told that its node is called, from its next start on.
+    pub name: &'static str,
     pub dir: TempDir,
     pub authority: Authority,
     /// The TLS port. The read-only port and the HTTP port follow it.
@@ -45,6 +56,15 @@ pub fn spec(path: &Path) -> PoolSpec {
         reserve_percent: Some(0),
         ..Default::default()
     }
+}
+
+pub fn declaration(pools: Vec<PoolSpec>, expected: &[&Pool]) -> ConfigureRequest {
+    let expected_pools = expected.iter().map(|pool| ExpectedPool { id: pool.id.clone(), path: pool.path.clone() });
+    ConfigureRequest { node: NAME.into(), pools, expected_pools: expected_pools.collect(), ..Default::default() }
+}
+
+pub fn available_mib(pool: &Pool) -> u64 {
+    pool.filesystem.as_ref().map_or(0, |filesystem| filesystem.available_bytes / MIB)
 }
 
 pub fn request(pool: &Pool, claim: &str, size_bytes: u64) -> PrepareRequest {
@@ -96,6 +116,7 @@ impl Node {
         let dir = tempfile::Builder::new().prefix("berth-test.").tempdir_in("/").unwrap();
         let authority = Authority::generate(OffsetDateTime::now_utc()).unwrap();
         let mut node = Self {
+            name: NAME,
             dir,
             authority,
             port: NEXT_PORT.fetch_add(3, Ordering::Relaxed),
@@ -126,7 +147,7 @@ impl Node {
     pub fn command(&self) -> Command {
         let mut command = Command::new(from_harness("BERTH_AGENT"));
         command
-            .args(["--node", NAME, "--host-mountinfo", "/proc/self/mountinfo", "--log", "error"])
+            .args(["--node", self.name, "--host-mountinfo", "/proc/self/mountinfo", "--log", "error"])
             .stdin(Stdio::null());
         for (flag, name) in
             [("--host-roots", "root"), ("--state-dir", "state"), ("--run-dir", "run"), ("--tls-dir", "tls")]
@@ -148,8 +169,31 @@ impl Node {
 
     /// Sends SIGTERM, and returns whether the agent then exited with success.
     pub fn stop(&mut self) -> bool {
+        self.ask_to_stop();
+        self.await_exit()
+    }
+
+    pub fn ask_to_stop(&self) {
+        run(Command::new("sh").args(["-c", "kill \"$0\"", &self.process.as_ref().unwrap().id().to_string()]));
+    }
+
+    pub fn threads(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/task", self.process.as_ref().unwrap().id())).unwrap().count()
+    }
+
+    pub fn metrics(&self) -> String {
+        http_get(("127.0.0.1", self.port + 2), "/metrics")
+    }
+
+    pub fn freeze(&self, name: &str) -> Frozen {
+        let path = self.path(name).display().to_string();
+        self.sh(&on_loop_filesystem("fsfreeze --freeze", &path));
+        Frozen(path)
+    }
+
+    /// Returns whether the agent exited with success.
+    pub fn await_exit(&mut self) -> bool {
         let process = self.process.as_mut().unwrap();
-        run(Command::new("sh").args(["-c", "kill \"$0\"", &process.id().to_string()]));
         until("the agent exits", || process.try_wait().unwrap(), Option::is_some).unwrap().success()
     }
 
@@ -222,16 +266,13 @@ impl Node {
     }
 
     pub fn configure(&self, pools: Vec<PoolSpec>, expected: &[&Pool]) -> Vec<Pool> {
-        let expected_pools =
-            expected.iter().map(|pool| ExpectedPool { id: pool.id.clone(), path: pool.path.clone() }).collect();
-        block_on(self.client().configure(ConfigureRequest {
-            node: NAME.into(),
-            pools,
-            expected_pools,
-            ..Default::default()
-        }))
-        .unwrap();
-        self.info().pools
+        self.send(declaration(pools, expected)).pools
+    }
+
+    /// Configures the agent, and returns its inventory.
+    pub fn send(&self, declaration: ConfigureRequest) -> Info {
+        block_on(self.client().configure(ConfigureRequest { node: self.name.into(), ..declaration })).unwrap();
+        self.info()
     }
 
     /// Offers one path, which must be usable.
@@ -256,7 +297,8 @@ impl Node {
     }
 
     pub fn prepare(&self, request: PrepareRequest) -> Result<Volume, Status> {
-        block_on(self.client().prepare(request)).map(|answer| answer.into_inner().volume.unwrap())
+        block_on(self.client().prepare(PrepareRequest { node: self.name.into(), ..request }))
+            .map(|answer| answer.into_inner().volume.unwrap())
     }
 
     pub fn commit(&self, volume: &Volume, pv_uid: &str) -> Result<Volume, Status> {
@@ -287,8 +329,14 @@ impl Node {
 
     pub fn clean_if(&self, volume: &Volume, condition: Option<Condition>) -> Result<Streaming<CleanResponse>, Status> {
         let (pool_id, volume_id) = (volume.pool_id.clone(), volume.id.clone());
-        block_on(self.client().clean(CleanRequest { node: NAME.into(), pool_id, volume_id, condition, cleanup: None }))
-            .map(|s| s.into_inner())
+        block_on(self.client().clean(CleanRequest {
+            node: NAME.into(),
+            pool_id,
+            volume_id,
+            condition,
+            ..Default::default()
+        }))
+        .map(|s| s.into_inner())
     }
 
     pub fn clean(&self, volume: &Volume) -> Result<Streaming<CleanResponse>, Status> {
@@ -314,21 +362,36 @@ pub fn is_intact(volume: &Volume) -> bool {
 impl Drop for Node {
     fn drop(&mut self) {
         self.kill();
-        // The loop devices of images, by the scratch folder's name in their files' paths.
-        let name = self.dir.path().file_name().unwrap().to_string_lossy().into_owned();
-        let images =
-            attempt(Command::new("losetup").args(["--noheadings", "--output=NAME,BACK-FILE"])).unwrap_or_default();
-        for device in images
-            .lines()
-            .filter(|line| line.contains(&name) && line.ends_with("/image"))
-            .filter_map(|line| line.split_whitespace().next())
-        {
-            attempt(Command::new("losetup").args(["--detach", device])).ok();
+        // A loop device lets go of its file a moment after it is detached.
+        let deadline = Instant::now() + PATIENCE;
+        while !self.try_unmount_all() {
+            if Instant::now() > deadline {
+                assert!(std::thread::panicking(), "something keeps a disk of {:?} busy", self.dir);
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(20));
         }
+    }
+}
+
+impl Node {
+    /// Detaches the loop devices of this node's images, which have the scratch folder's name in their files' paths.
+    pub fn detach_images(&self) {
+        let name = self.dir.path().file_name().unwrap().to_string_lossy().into_owned();
+        let all =
+            attempt(Command::new("losetup").args(["--noheadings", "--output=NAME,BACK-FILE"])).unwrap_or_default();
+        let own = all.lines().filter(|line| line.contains(&name) && line.contains("/image"));
+        let devices: Vec<_> = own.filter_map(|line| line.split_whitespace().next()).collect();
+        if !devices.is_empty() {
+            attempt(Command::new("losetup").arg("--detach").args(devices)).ok();
+        }
+    }
+
+    fn try_unmount_all(&self) -> bool {
+        self.detach_images();
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
         let points = mounts.lines().rev().filter_map(|line| line.split(' ').nth(1));
-        for point in points.filter(|point| Path::new(point).starts_with(self.dir.path())) {
-            attempt(Command::new("umount").args(["--lazy", point])).ok();
-        }
+        let own = points.filter(|point| Path::new(point).starts_with(self.dir.path()));
+        own.filter(|point| attempt(Command::new("umount").arg(point)).is_err()).count() == 0
     }
 }

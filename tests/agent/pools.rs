@@ -145,16 +145,9 @@ fn a_pool_whose_id_is_damaged_or_gone_gets_no_new_one() {
 
 #[test]
 fn a_disk_that_does_not_answer_holds_up_no_other_pool() {
-    struct Thaw<'a>(&'a Node);
-    impl Drop for Thaw<'_> {
-        fn drop(&mut self) {
-            self.0.sh("fsfreeze --unfreeze hung");
-        }
-    }
     let node = Node::start();
     let specs = vec![spec(&node.disk("hung", "ext4", 16)), spec(&node.tmpfs("well", 16))];
-    node.sh("fsfreeze --freeze hung");
-    let thaw = Thaw(&node);
+    let thaw = node.freeze("hung");
     let pools = node.configure(specs, &[]);
     assert!(pools[0].problem.contains("does not answer"), "{pools:?}");
     node.wipe(&node.volume(&pools[1], "a"));

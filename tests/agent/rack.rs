@@ -52,13 +52,24 @@ impl Rack {
 
     /// Offers all links. PersistentVolumes name these volumes, and an admin has given these tokens.
     pub fn declare(&self, named: &[&Volume], enrol_tokens: &[&str]) -> Vec<Pool> {
+        self.send(self.declaration(named, enrol_tokens)).devices
+    }
+
+    /// Offers all links, for a LocalStorage that wipes like this.
+    pub fn declare_with(&self, cleanup: Cleanup) -> Vec<Pool> {
+        let mut declaration = self.declaration(&[], &[]);
+        declaration.devices[0].cleanup = Some(cleanup);
+        self.send(declaration).devices
+    }
+
+    pub fn declaration(&self, named: &[&Volume], enrol_tokens: &[&str]) -> ConfigureRequest {
         let expected = |volume: &&Volume| ExpectedDevice {
             id: volume.pool_id.clone(),
             volume: Some((*volume).clone()),
             block: volume.block,
             ..Default::default()
         };
-        let request = ConfigureRequest {
+        ConfigureRequest {
             node: NAME.into(),
             devices: vec![DeviceSpec {
                 storage: "raw".into(),
@@ -68,9 +79,7 @@ impl Rack {
             expected_devices: named.iter().map(expected).collect(),
             enrol_tokens: enrol_tokens.iter().map(ToString::to_string).collect(),
             ..Default::default()
-        };
-        block_on(self.client().configure(request)).unwrap();
-        self.info().devices
+        }
     }
 
     #[track_caller]
@@ -93,7 +102,14 @@ impl Node {
     pub fn clean_by(&self, volume: &Volume, cleanup: Cleanup) -> Result<Streaming<CleanResponse>, Status> {
         let (pool_id, volume_id, condition) =
             (volume.pool_id.clone(), volume.id.clone(), Some(Condition::PvUid(volume.pv_uid.clone())));
-        let request = CleanRequest { node: NAME.into(), pool_id, volume_id, condition, cleanup: Some(cleanup) };
+        let request = CleanRequest {
+            node: NAME.into(),
+            pool_id,
+            volume_id,
+            condition,
+            cleanup: Some(cleanup),
+            keep_stronger_method: false,
+        };
         block_on(self.client().clean(request)).map(|stream| stream.into_inner())
     }
 }

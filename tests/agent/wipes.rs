@@ -6,7 +6,8 @@ use berth_shared::proto::*;
 use tonic::Code;
 
 use crate::{
-    node::{MIB, Node, folder, reach, request},
+    node::{MIB, Node, folder, reach, request, spec},
+    rack::method,
     support::eventually,
 };
 
@@ -48,15 +49,41 @@ fn a_wipe_copes_with_a_full_disk_and_with_protected_files() {
         let node = Node::start();
         let volume = node.volume(&node.offer(&node.disk("disk", fs_type, mib)), "a");
         node.sh("cd disk/volumes/pvc-a/data
-            mkdir -p locked/inner; touch locked/inner/file log; mknod null c 1 3
+            mkdir -p locked/inner fill; touch locked/inner/file log; mknod null c 1 3
             chmod 000 locked/inner; chattr +i precious locked locked/inner/file; chattr +a log
             if [ $(stat -fc %T .) = btrfs ]; then
                 btrfs subvolume create sub; touch sub/file; btrfs subvolume snapshot -r sub frozen
             fi
+            chattr +ia .; cd fill
             for size in 16M 1M 64K 1K; do while fallocate -l $size fill$((n += 1)) 2>/dev/null; do :; done; done
             ! head -c 1M /dev/zero >more");
         node.wipe(&volume);
     }
+}
+
+#[test]
+fn a_tenant_that_fills_its_pool_does_not_stop_a_wipe_whose_method_has_changed() {
+    let mut node = Node::start();
+    let script = format!(r#"{{"note": ["touch", "{}"]}}"#, node.path("ran").display());
+    node.environment.push(("BERTH_CLEANUP_SCRIPTS", script));
+    node.restart();
+    let volume = node.volume(&node.offer(&node.tmpfs("disk", 4)), "a");
+    node.sh("! head -c 8M /dev/zero >disk/volumes/pvc-a/data/fill");
+    let by_script = Cleanup { script: "note".into(), ..method(CleanupMethod::Script) };
+    reach(&mut node.clean_by(&volume, by_script).unwrap(), CleanPhase::Done);
+    assert!(node.path("ran").exists() && !folder(&volume).exists());
+}
+
+#[test]
+fn rolling_back_an_image_neither_waits_for_nor_disturbs_its_twin_in_another_pool() {
+    let node = Node::start();
+    let specs = ["a", "b"].map(|name| PoolSpec { layout: Layout::Image.into(), ..spec(&node.tmpfs(name, 16)) });
+    let pools = node.configure(specs.into(), &[]);
+    let duplicate = node.prepare(request(&pools[0], "twin", MIB)).unwrap();
+    let kept = node.sized(&pools[1], "twin", 1);
+    let mut rollback = node.clean_if(&duplicate, Some(clean_request::Condition::OnlyIfUncommitted(true))).unwrap();
+    reach(&mut rollback, CleanPhase::Done);
+    assert_eq!(node.sh(&format!("ls a/volumes; blockdev --getsize64 {}", kept.path)), MIB.to_string());
 }
 
 #[test]

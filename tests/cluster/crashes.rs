@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::{
     api::*,
     bay::{Bay, NODE},
-    disk::{self, Disk, unmount},
+    disk::{self, Disk},
     imports,
     objects::{self, claim_on, with},
     plugin,
@@ -140,7 +140,7 @@ fn everything_converges_when_the_controller_dies_after_each_of_its_steps() {
     until("it is scaled up", || get(&set), |set| set["spec"]["replicas"] == 1);
     scene.await_running("db-0");
     assert_eq!(scene.exec("db-0", "cat /data/file"), "precious");
-    unmount(NODE, &at);
+    // The pod keeps the old disk busy until Berth has deleted it, so the new one is mounted over it.
     spare.mount(NODE, &at);
     await_gone(&image.url());
     let rebuilt = scene.await_bound("data-db-0");

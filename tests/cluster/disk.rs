@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{harness, on_node},
     scene::Scene,
-    support::{attempt, from_harness},
+    support::{attempt, from_harness, on_loop_filesystem, until},
 };
 
 pub struct Disk<'a> {
@@ -21,14 +21,36 @@ impl<'a> Disk<'a> {
     }
 
     pub fn mount(&self, node: &str, at: &str) {
-        self.scene.finally_run(harness(&["node", node, "umount", "--lazy", at]));
+        self.scene.finally_unmount(node, at);
         on_node(node, &format!("mkdir -p {at}; mount -o loop {} {at}", self.file));
     }
 }
 
-/// As if the disk were pulled out.
+/// The agent holds a disk open for a moment when it looks at it, so one try may not do.
+#[track_caller]
 pub fn unmount(node: &str, at: &str) {
-    attempt(&mut harness(&["node", node, "umount", "--lazy", at])).unwrap();
+    until("the disk is unmounted", || attempt(&mut harness(&["node", node, "umount", at])), Result::is_ok).unwrap();
+}
+
+/// The disk's filesystem shuts down, as after an I/O error, and an admin unmounts it.
+#[track_caller]
+pub fn fail_and_unmount(node: &str, at: &str) {
+    on_node(node, &on_loop_filesystem("xfs_io -x -c 'shutdown -f'", at));
+    unmount(node, at);
+}
+
+/// Thaws a filesystem when it is dropped.
+pub struct Frozen(std::process::Command);
+
+pub fn freeze(node: &str, at: &str) -> Frozen {
+    on_node(node, &on_loop_filesystem("fsfreeze --freeze", at));
+    Frozen(harness(&["node", node, "sh", "-c", &on_loop_filesystem("fsfreeze --unfreeze", at)]))
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        attempt(&mut self.0).ok();
+    }
 }
 
 /// The spec of a LocalStorage of a layout that has its pool or its devices at `path`.

@@ -241,7 +241,7 @@ fn each_dedicated_disk_goes_whole_to_one_claim() {
     let scene = Scene::shared("dedicated");
     let disks = scene.disk();
     for (name, mib) in [("large", 64), ("small", 32)] {
-        scene.finally_run(harness(&["node", NODE, "umount", "--lazy", &format!("{disks}/{name}")]));
+        scene.finally_unmount(NODE, &format!("{disks}/{name}"));
         on_node(
             NODE,
             &format!(

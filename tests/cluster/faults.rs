@@ -14,7 +14,7 @@ fn an_unmounted_pool_gets_no_directory_and_is_not_cleaned_until_it_is_back() {
     let scene = Scene::shared("unmounted");
     let disk = scene.disk();
     let mount = format!("mount -o loop {disk}.img {disk}");
-    scene.finally_run(harness(&["node", "node-1", "umount", "--lazy", &disk]));
+    scene.finally_unmount("node-1", &disk);
     on_node("node-1", &format!("mkdir {disk}; truncate -s 64M {disk}.img; mkfs.ext4 -q {disk}.img; {mount}"));
     scene.storage(
         1,

@@ -8,6 +8,7 @@ use crate::{
     disk::{self, Disk, unmount},
     objects::{claim_on, with},
     scene::Scene,
+    support::until,
 };
 
 #[test]
@@ -76,7 +77,7 @@ fn volumes_of_every_layout_are_given_up_with_their_disk_and_adopted_when_it_retu
         })
         .collect();
 
-    on_disks.iter().for_each(|(_, at, _)| unmount(NODE, at));
+    on_disks.iter().for_each(|(_, at, _)| disk::fail_and_unmount(NODE, at));
     bay.loops[0].detach();
     for (name, pv, ..) in &volumes {
         await_gone(&pv.url());
@@ -91,7 +92,7 @@ fn volumes_of_every_layout_are_given_up_with_their_disk_and_adopted_when_it_retu
         scene.add_claim(with(with(claim_on(NODE, &name, &name), mode), json!({"spec": {"volumeName": pv.name()}})));
         let adopted = scene.await_bound(&name);
         adopted.await_recorded();
-        assert_eq!(on_node(NODE, &format!("head -c 8 {file}")), "precious");
+        until("it has its data", || on_node(NODE, &format!("head -c 8 {file} || true")), |found| found == "precious");
         patch(&pv.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
         delete(&scene.claim_url(&name));
         await_gone(&pv.url());

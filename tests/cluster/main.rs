@@ -6,12 +6,14 @@ mod bay;
 mod benchmarks;
 mod capacity;
 mod chaos;
+mod cleanup;
 mod control_plane;
 mod crashes;
 mod disk;
 mod disks;
 mod expansion;
 mod faults;
+mod hangs;
 mod imports;
 mod life;
 #[path = "../loops.rs"]
@@ -25,8 +27,11 @@ mod plugin;
 mod release;
 mod saving;
 mod scene;
+mod shared_ids;
 mod spreading;
 mod storage;
 #[path = "../support.rs"]
 mod support;
 mod upgrade;
+mod unmounting;
+mod unreadable;

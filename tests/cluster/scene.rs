@@ -52,6 +52,12 @@ impl Scene {
         self.finally(move || drop(attempt(&mut command)));
     }
 
+    /// Unmounts what is then at this path of a node.
+    pub fn finally_unmount(&self, node: &str, at: &str) {
+        let mut unmount = harness(&["node", node, "sh", "-c", &crate::support::tear_down_mount(at)]);
+        self.finally(move || drop(until("the disk is unmounted", || attempt(&mut unmount), Result::is_ok)));
+    }
+
     pub fn url(&self, rest: &str) -> String {
         format!("/api/v1/namespaces/{}/{rest}", self.name)
     }
@@ -110,7 +116,7 @@ impl Scene {
     pub fn storage_on_disks(&self, mibs: &[u64], spec: Value) {
         let disk = self.disk();
         for (node, mib) in (1..).map(|n| format!("node-{n}")).zip(mibs) {
-            self.finally_run(harness(&["node", &node, "umount", "--lazy", &disk]));
+            self.finally_unmount(&node, &disk);
             on_node(&node, &format!("mkdir {disk}; mount -t tmpfs -o size={mib}M none {disk}"));
         }
         self.storage(mibs.len() as u64, with(json!({"localPath": [self.disk_pool()]}), spec));

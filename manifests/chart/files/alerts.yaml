@@ -19,6 +19,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.path }} on {{ $labels.node }} is missing, read-only or failing. Run kubectl berth status."
+      - alert: BerthPoolHung
+        expr: berth_agent_pool_hung == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The disk of {{ $labels.path }} on {{ $labels.node }} does not answer. Check the disk and the kernel's log."
       - alert: BerthAgentDown
         expr: max by (node) (berth_controller_agent_up) == 0
         for: 10m

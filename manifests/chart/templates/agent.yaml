@@ -28,6 +28,8 @@ spec:
     spec:
       {{- include "berth.pod" $agent | nindent 6 }}
       automountServiceAccountToken: false
+      # The agent stops at once, unless that would kill resize2fs or it is stuck on a disk. It serves on meanwhile.
+      terminationGracePeriodSeconds: 3600
       containers:
         - {{- include "berth.container" $agent | nindent 10 }}
           {{- include "berth.probes" . | nindent 10 }}

@@ -4,7 +4,9 @@
 GUEST=$BERTH_TOOLS/guest
 GUEST_MINUTES=20
 # In the order of loading. Filesystems ask for crc32c at run time, so it is not among their dependencies.
-GUEST_MODULES=('crc32c?generic' virtio_pci 9pnet_virtio 9p overlay loop quota_v2 ext4 xfs btrfs)
+GUEST_MODULES=('crc32c?generic' virtio_pci 9pnet_virtio 9p overlay loop quota_v2 ext4 xfs btrfs nvme sd_mod virtio_scsi virtio_blk)
+# More arguments for QEMU.
+GUEST_DEVICES=()
 QEMU=qemu-system-$(uname -m)
 
 # Process 1, until the root is ready. The job is a directory that both sides can write.
@@ -80,7 +82,15 @@ echo o >/proc/sysrq-trigger
 END
 }
 
-# run_in_guest COMMAND…: returns its status. Ending the background jobs after an interruption is up to the caller.
+# For `on_exit`: ends the guest if it still runs, and removes its files.
+remove_guest() {
+  local job
+  for job in $(jobs -pr); do kill "$job" 2>/dev/null || true; done
+  wait
+  rm -rf "$SCRATCH"
+}
+
+# run_in_guest COMMAND…: returns its status.
 run_in_guest() {
   local machine=() console qemu ending=0 job=${SCRATCH//,/,,}
   case $(uname -m) in
@@ -104,6 +114,7 @@ run_in_guest() {
     -kernel "$GUEST/kernel" -initrd "$GUEST/initramfs" -append "console=$console quiet panic=-1 oops=panic" -serial stdio \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
     -fsdev "local,id=job,path=$job,security_model=none" -device virtio-9p-pci,fsdev=job,mount_tag=job \
+    "${GUEST_DEVICES[@]}" \
     </dev/null >"$SCRATCH/console" 2>&1 &
   qemu=$!
   tail --follow --lines +1 --sleep-interval 0.2 --pid "$qemu" "$SCRATCH/output" &

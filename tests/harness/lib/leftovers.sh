@@ -38,10 +38,10 @@ detach_loop_devices() {
 # empty_directory DIRECTORY: removes everything in it but the cluster's marker, which lets a failed `down` be repeated.
 empty_directory() {
   local target remove=(find "$1" -mindepth 1 -maxdepth 1 ! -path "$MARKER" -exec rm -rf --one-file-system {} +)
-  while read -r target; do
-    [[ $target != "$1"/* ]] || umount --lazy "$target"
-  done < <(findmnt --list --noheadings --output TARGET | sort -r)
   detach_loop_devices "$1"
+  while read -r target; do
+    [[ $target != "$1"/* ]] || wait_for "$target to be unmounted" umount "$target"
+  done < <(findmnt --list --noheadings --output TARGET | sort -r)
   if ! "${remove[@]}" 2>/dev/null; then
     chattr -R -f -i -a "$1" || true
     "${remove[@]}"
