@@ -139,9 +139,136 @@ fn live(namespace: &str, life: &str) {
     LAYOUTS.iter().for_each(|layout| write("DELETE", &format!("{claims}/{life}-{layout}"), &Value::Null));
 }
 
-fn // A hang and a damaged ID file take up to 10 s to be noticed.
+fn strike(fault: &str, namespace: &str, node: &str, disk: &str, devices: &[Loop], length: Duration) {
+    let cluster = |words: &[&str]| drop(run(&mut harness(words)));
+    let kill = |pod: Value| {
+        let id = pod["status"]["containerStatuses"][0]["containerID"].as_str()?.trim_start_matches("containerd://");
+        let node = pod["spec"]["nodeName"].as_str()?;
+        attempt(&mut harness(&["node", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", id])).ok()
+    };
+    let mount = format!("mount --all --fstab {}/{node}/fstab", from_harness("BERTH_CLUSTER"));
+    match fault {
+        "agent killed" => eventually("an agent is killed", || kill(agent_pod(node)).is_some()),
+        "leader killed" => {
+            eventually("the leader is killed", || kill(get(&format!("{BERTH_PODS}/{}", leader()))).is_some())
+        }
+        "power cut" | "network cut" => {
+            let [fail, mend] = if fault == "power cut" { ["off", "on"] } else { ["cut", "join"] };
+            cluster(&[fail, node]);
+            // The kubelet holds a raw device through a loop device, which no real power cut would leave.
+            for device in devices.iter().filter(|device| fail == "off" && device.file.to_string_lossy().contains(node))
+            {
+                device.sh("losetup --noheadings --output=NAME --associated $DEVICE | xargs -r losetup --detach");
+            }
+            sleep(length);
+            cluster(&[mend, node]);
+        }
+        "disk unmounted" => {
+            disk::unmount(node, disk);
+            on_node(node, &format!("sleep {}; {mount}", length.as_secs()));
+        }
+        "disk hung" => {
+            let _frozen = disk::freeze(node, disk);
+            sleep(length);
+        }
+        "ID file damaged" => {
+            let file = format!("{disk}/berth-pool.json");
+            let damage = if length.as_secs().is_multiple_of(2) { "rm" } else { "truncate -s 9" };
+            let restore = format!("cp -p {disk}.id {file}; sync {file}; rm {disk}.id");
+            on_node(node, &format!("cp -p {file} {disk}.id; {damage} {file}; sleep {}; {restore}", length.as_secs()));
+        }
+        "cleanup edited" => {
+            for layout in LAYOUTS {
+                // Both methods end with zeroes, which the next tenant and the last check rely on.
+                let shreds = layout == "device" && length.as_secs().is_multiple_of(2);
+                let cleanup = json!({
+                    "delay": format!("{}s", length.as_secs() - 1),
+                    "method": if shreds { "Shred" } else { "Auto" },
+                    "passes": shreds.then_some(1),
+                });
+                let url = format!("{STORAGES}/{namespace}-{layout}");
+                persist("PATCH", &url, &json!({"spec": {"cleanup": cleanup}}), Result::is_ok);
+            }
+        }
+        _ => {
+            cluster(&["signal", "control-plane", "kube-apiserver", "KILL"]);
+            eventually("the API server is back", || {
+                send("GET", LEDGER.trim_end_matches("/berth-nodes"), &Value::Null).is_ok()
+            });
+        }
+    }
+}
+
+/// Gives each node its disks, which it mounts at boot, and its devices.
+fn equip(scene: &Scene) -> Vec<Loop> {
+    let (top, cluster, mut devices) = (scene.disk(), from_harness("BERTH_CLUSTER"), Vec::new());
+    for node in NODES {
+        let mut fstab = String::new();
+        for (name, mib) in
+            [("directory", 128), ("image", 128), ("dedicated-0", 24), ("dedicated-1", 24), ("dedicated-2", 24)]
+        {
+            let (disk, at) = (Disk::new(scene, &format!("{node}-{name}"), mib), format!("{top}/{name}"));
+            disk.mount(node, &at);
+            fstab += &format!("{} {at} ext4 loop 0 0\n", disk.file);
+        }
+        let path = format!("{cluster}/{node}/fstab");
+        fs::write(&path, fstab).unwrap();
+        scene.finally(move || drop(fs::remove_file(path)));
+        scene.finally_run(harness(&["node", node, "sh", "-c", &format!("rm {top}/device-*")]));
+        for n in 0..3 {
+            let device = Loop::new(format!("{cluster}/{}-{node}-{n}", scene.name).as_ref(), 8);
+            on_node(node, &format!("ln -s {} {top}/device-{n}", device.node));
+            devices.push(device);
+        }
+    }
+    for (name, layout) in LAYOUTS.into_iter().zip(["Directory", "Image", "Dedicated", "Device"]) {
+        scene.own(
+            STORAGES,
+            scene.storage_object(&format!("{}-{name}", scene.name), disk::spec(layout, &format!("{top}/{name}*"))),
+        );
+    }
+    devices
+}
+
+#[test]
+fn no_byte_is_lost_nothing_leaks_and_nothing_is_stuck() {
+    let plan = std::env::var("BERTH_CHAOS").unwrap_or("1 48 9".into());
+    let plan: Vec<usize> = plan.split(' ').map(|number| number.parse().expect("a seed, lives and faults")).collect();
+    let (mut random, lives, faults) = (fastrand::Rng::with_seed(plan[0] as u64), plan[1], plan[2]);
+    let scene = Scene::alone("chaos");
+    scene.finally(await_berth);
+    let (devices, namespace, started) = (equip(&scene), scene.name.as_str(), Instant::now());
+
+    let (begun, struck, mut tally) = (AtomicUsize::new(0), AtomicUsize::new(0), BTreeMap::<_, usize>::new());
+    thread::scope(|scope| {
+        let tenant = || {
+            while begun.load(SeqCst) < lives || struck.load(SeqCst) < faults {
+                live(namespace, &format!("life-{}", begun.fetch_add(LAYOUTS.len(), SeqCst)));
+            }
+        };
+        let tenants: Vec<_> = (0..TENANTS).map(|_| scope.spawn(tenant)).collect();
+        let mut deck = Vec::new();
+        let dealt = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            for n in 0..faults {
+                // The faults are spread evenly over the lives, and each kind has its turn.
+                while begun.load(SeqCst) < n * lives / faults && tenants.iter().all(|tenant| !tenant.is_finished()) {
+                    sleep(Duration::from_millis(100));
+                }
+                if deck.is_empty() {
+                    deck = FAULTS.to_vec();
+                    random.shuffle(&mut deck);
+                }
+                let (fault, node) = (deck.pop().unwrap(), NODES[random.usize(..3)]);
+                // An image that is in use keeps its disk from being unmounted.
+                let disks = if fault == "disk unmounted" { 2 } else { 3 };
+                let disk = format!("{}/{}", scene.disk(), ["directory", "dedicated-0", "image"][random.usize(..disks)]);
+                sleep(Duration::from_millis(random.u64(..3000)));
+                let what = if fault.starts_with("disk") || fault.starts_with("ID") { &disk } else { "" };
+                println!("{:>5} s, {} lives: {fault}, {node} {what}", started.elapsed().as_secs(), begun.load(SeqCst));
+                // A hang and a damaged ID file take up to 10 s to be noticed.
                 let is_slow = ["network cut", "disk hung", "ID file damaged"].contains(&fault);
-                strike(fault, namespace, node, &disk, &devices, Duration::from_secs(random.u64(1..if is_slow { 25 } else { 6 })));
+                let length = Duration::from_secs(random.u64(1..if is_slow { 25 } else { 6 }));
+                strike(fault, namespace, node, &disk, &devices, length);
                 *tally.entry(fault).or_default() += 1;
             }
         }));

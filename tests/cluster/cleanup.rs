@@ -63,7 +63,9 @@ fn a_volume_whose_pv_lacks_an_annotation_is_no_orphan_and_a_purge_of_it_lapses()
     for annotation in ["storage.berth.dev/pool-id", "storage.berth.dev/layout", "pv.kubernetes.io/provisioned-by"] {
         annotate(&pv.url(), annotation, None);
         plugin::expect(&format!("purge {name} --yes"), 1, "is no orphan");
-        assert!(plugin::berth("status -o wide").1.lines().any(|line| line.contains(&scene.name) || line.contains(&name)));
+        assert!(
+            plugin::berth("status -o wide").1.lines().any(|line| line.contains(&scene.name) || line.contains(&name))
+        );
         annotate(&pv.url(), annotation, pv.0["metadata"]["annotations"][annotation].as_str());
     }
 

@@ -34,7 +34,8 @@ fn a_cloned_pool_is_reported_and_does_not_hide_a_dead_disk() {
     disks[0].mount("node-1", &at);
     disks[1].mount("node-2", &at);
     on_two_nodes(&scene, 2);
-    let status = scene.await_status("it is reported", |status| status["problems"].to_string().contains("has a copy of it"));
+    let status =
+        scene.await_status("it is reported", |status| status["problems"].to_string().contains("has a copy of it"));
     assert_eq!(status["orphans"], 0);
     until("it is recorded", || get(LEDGER).to_string(), |ledger| ledger.contains(&pv.annotation("pool-id")));
     scene.cycle("node-2", "on-the-copy");
@@ -53,10 +54,14 @@ fn a_filesystem_that_two_nodes_share_is_reported_and_promised_once() {
     ["node-1", "node-2"].into_iter().for_each(|node| disk.mount(node, &at));
     let spec = json!({"localPath": [at], "storageClass": {"volumeBindingMode": "Immediate"}});
     scene.storage(1, with(spec, json!({"nodeSelector": {"kubernetes.io/hostname": "node-1"}})));
-    scene.add_claim(with(claim_on("node-1", "first", &scene.name), json!({"spec": {"resources": {"requests": {"storage": "60Mi"}}}})));
+    scene.add_claim(with(
+        claim_on("node-1", "first", &scene.name),
+        json!({"spec": {"resources": {"requests": {"storage": "60Mi"}}}}),
+    ));
     let first = scene.await_bound("first").fill();
     on_two_nodes(&scene, 1);
-    let status = scene.await_status("it is reported", |status| status["problems"].to_string().contains("node node-2 has too"));
+    let status =
+        scene.await_status("it is reported", |status| status["problems"].to_string().contains("node node-2 has too"));
     assert_eq!(status["orphans"], 0);
     assert!(plugin::items("orphans").iter().all(|orphan| orphan["id"] != first.name()));
 

@@ -26,7 +26,10 @@ fn end_pod(scene: &Scene) {
 fn image<'a>(scene: &'a Scene) -> (Disk<'a>, Pv) {
     let disk = Disk::new(scene, "images", 64);
     disk.mount(NODE, &scene.disk());
-    scene.storage(1, with(disk::spec("Image", &scene.disk()), json!({"nodeSelector": {"kubernetes.io/hostname": NODE}})));
+    scene.storage(
+        1,
+        with(disk::spec("Image", &scene.disk()), json!({"nodeSelector": {"kubernetes.io/hostname": NODE}})),
+    );
     scene.add_claim(claim_on(NODE, "data", &scene.name));
     let pv = scene.await_bound("data");
     run_pod(scene);

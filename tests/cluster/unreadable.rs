@@ -33,14 +33,18 @@ fn an_object_that_does_not_decode_is_unreadable_and_not_absent() {
     patch(&scene.url("pods/far/status"), json!({"status": {"startTime": FAR}}));
     patch(&format!("{}/status", scene.claim_url("of-claim")), far_condition("lastProbeTime"));
     let managed = json!([{"manager": "x", "operation": "Update", "apiVersion": "v1", "time": FAR, "fieldsType": "FieldsV1", "fieldsV1": {"f:metadata": {"f:labels": {"f:a": {}}}}}]);
-    scene.add_claim(with(claim_on("node-2", "managed", &scene.name), json!({"metadata": {"labels": {"a": "b"}, "managedFields": managed}})));
+    scene.add_claim(with(
+        claim_on("node-2", "managed", &scene.name),
+        json!({"metadata": {"labels": {"a": "b"}, "managedFields": managed}}),
+    ));
     let managed = scene.await_bound("managed").fill();
 
     // The PersistentVolume is released, and only then may be wiped.
     patch(&of_pv.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
     delete(&scene.claim_url("of-pv"));
     until("it is released", || get(&of_pv.url()), |pv| pv["status"]["phase"] == "Released");
-    let set_time = |time: &str| patch(&format!("{}/status", of_pv.url()), json!({"status": {"lastPhaseTransitionTime": time}}));
+    let set_time =
+        |time: &str| patch(&format!("{}/status", of_pv.url()), json!({"status": {"lastPhaseTransitionTime": time}}));
     set_time(FAR);
     patch(&of_pv.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
 
@@ -74,8 +78,13 @@ fn garbled_secrets_are_replaced_and_reported() {
         let is_new = |secret: &Value| ![&before["data"][file], &json!("Z2FyYmFnZQ==")].contains(&&secret["data"][file]);
         until("it is mended", || get(&url), is_new);
     }
-    let [ca, agents] = ["berth-ca", "berth-agent-tls"].map(|name| format!("/api/v1/namespaces/berth-system/secrets/{name}"));
-    until("the agents' is from the new CA", || [get(&ca), get(&agents)], |[a, b]| a["data"]["ca.crt"] == b["data"]["ca.crt"]);
+    let [ca, agents] =
+        ["berth-ca", "berth-agent-tls"].map(|name| format!("/api/v1/namespaces/berth-system/secrets/{name}"));
+    until(
+        "the agents' is from the new CA",
+        || [get(&ca), get(&agents)],
+        |[a, b]| a["data"]["ca.crt"] == b["data"]["ca.crt"],
+    );
     delete(BERTH_PODS);
     await_berth();
     scene.cycle("node-1", "after");
@@ -102,11 +111,20 @@ fn paths_beyond_a_nodes_limit_are_refused_and_older_pools_go_on() {
 fn a_damaged_pool_id_frees_no_space_and_loses_no_volume() {
     let scene = Scene::shared("lost-id");
     let lost_nodes = json!({"action": "Delete", "delay": "1s"});
-    scene.storage_on_disks(&[100], json!({"lostNodes": lost_nodes, "nodeSelector": {"kubernetes.io/hostname": "node-1"}}));
+    scene.storage_on_disks(
+        &[100],
+        json!({"lostNodes": lost_nodes, "nodeSelector": {"kubernetes.io/hostname": "node-1"}}),
+    );
     let other = format!("{}-other", scene.name);
-    let spec = json!({"localPath": [format!("{}/other", scene.disk())], "nodeSelector": {"kubernetes.io/hostname": "node-1"}});
+    let spec =
+        json!({"localPath": [format!("{}/other", scene.disk())], "nodeSelector": {"kubernetes.io/hostname": "node-1"}});
     scene.own(STORAGES, scene.storage_object(&other, spec));
-    let large = |name, class| with(objects::claim(name, class, "80Mi"), json!({"metadata": {"annotations": {objects::SELECTED_NODE: "node-1"}}}));
+    let large = |name, class| {
+        with(
+            objects::claim(name, class, "80Mi"),
+            json!({"metadata": {"annotations": {objects::SELECTED_NODE: "node-1"}}}),
+        )
+    };
     let first = scene.add_claim(large("first", &scene.name));
     let pv = scene.await_bound("first").fill();
     on_node("node-1", &format!("cd {}; mv pool/berth-pool.json id", scene.disk()));
