@@ -83,11 +83,3 @@ pub fn median(figures: impl Iterator<Item = f64>) -> f64 {
 pub fn on_loop_filesystem(command: &str, path: &str) -> String {
     format!("case $(findmnt -no SOURCE --mountpoint {path}) in /dev/loop*) {command} {path};; *) exit 1;; esac")
 }
-
-/// A script that unmounts all that is at `path` when a test ends. It first detaches the images that a test leaves there.
-pub fn tear_down_mount(path: &str) -> String {
-    let images = format!(
-        "losetup -nO NAME,BACK-MAJ:MIN | awk -v disk=$(mountpoint -d {path}) '$2 == disk && $1 ~ /loop[0-9][0-9][0-9][0-9]$/ {{print $1}}'"
-    );
-    format!("while mountpoint -q {path}; do umount {path} || {{ {images} | xargs -r losetup --detach; exit 1; }}; done")
-}

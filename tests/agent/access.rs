@@ -83,7 +83,8 @@ fn people_can_look_but_not_change() {
 fn a_call_that_is_meant_for_another_node_is_refused() {
     let node = Node::start();
     let pool = node.offer(&node.tmpfs("disk", 16));
-    let refusal = node.prepare(PrepareRequest { node: "node-b".into(), ..request(&pool, "a", MIB) }).unwrap_err();
+    let stray = PrepareRequest { node: "node-b".into(), ..request(&pool, "a", MIB) };
+    let refusal = block_on(node.client().prepare(stray)).unwrap_err();
     assert_eq!(refusal.code(), Code::FailedPrecondition);
     assert_eq!(node.sh("ls -A disk/volumes"), "");
 }

@@ -7,7 +7,7 @@ use berth_shared::proto::*;
 use crate::{
     node::{MIB, Node, available_mib, declaration, request, spec},
     rack::{Rack, is_free},
-    support::{attempt, eventually, http_get, until},
+    support::{eventually, http_get},
 };
 
 #[test]
@@ -100,6 +100,6 @@ fn a_device_whose_recorded_identifiers_differ_or_cannot_be_read_is_neither_linke
         assert_eq!(rack.loops[0].markers(), 3);
     }
     rack.sh(&format!("rm {file}"));
-    until("it is linked again", || attempt(std::process::Command::new("readlink").arg(&volume.path)), Result::is_ok);
+    eventually("it is linked again", || std::path::Path::new(&volume.path).exists());
     assert!(rack.sh(&format!("cat {file}")).contains("\"loop\""));
 }

@@ -257,7 +257,7 @@ fn a_record_is_void_once_another_node_has_used_the_device() {
     let rack = Rack::new(&[16]);
     rack.declare(&[], &[]);
     let old = rack.occupy(0, "a");
-    let elsewhere = vec![ExpectedDevice { id: old.pool_id.clone(), ..Default::default() }];
+    let elsewhere = vec![ExpectedDevice { id: old.pool_id.clone(), same_disk: true, ..Default::default() }];
     let request =
         ConfigureRequest { node: crate::node::NAME.into(), expected_devices: elsewhere, ..Default::default() };
     crate::support::block_on(rack.client().configure(request)).unwrap();

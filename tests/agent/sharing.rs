@@ -1,7 +1,5 @@
 //! Two agents that have one directory, or a copy each.
 
-use berth_shared::proto::*;
-
 use crate::{
     node::{MIB, Node, available_mib, is_intact, request, spec},
     support::until,

@@ -39,6 +39,14 @@ pub fn fail_and_unmount(node: &str, at: &str) {
     unmount(node, at);
 }
 
+/// A script that unmounts all that is at `path` when a test ends. It first detaches the images that a test leaves there.
+pub fn tear_down_mount(path: &str) -> String {
+    let images = format!(
+        "losetup -nO NAME,BACK-MAJ:MIN | awk -v disk=$(mountpoint -d {path}) '$2 == disk && $1 ~ /loop[0-9][0-9][0-9][0-9]$/ {{print $1}}'"
+    );
+    format!("while mountpoint -q {path}; do umount {path} || {{ {images} | xargs -r losetup --detach; exit 1; }}; done")
+}
+
 /// Thaws a filesystem when it is dropped.
 pub struct Frozen(std::process::Command);
 

@@ -32,6 +32,6 @@ mod spreading;
 mod storage;
 #[path = "../support.rs"]
 mod support;
-mod upgrade;
 mod unmounting;
 mod unreadable;
+mod upgrade;

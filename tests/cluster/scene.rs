@@ -54,7 +54,7 @@ impl Scene {
 
     /// Unmounts what is then at this path of a node.
     pub fn finally_unmount(&self, node: &str, at: &str) {
-        let mut unmount = harness(&["node", node, "sh", "-c", &crate::support::tear_down_mount(at)]);
+        let mut unmount = harness(&["node", node, "sh", "-c", &crate::disk::tear_down_mount(at)]);
         self.finally(move || drop(until("the disk is unmounted", || attempt(&mut unmount), Result::is_ok)));
     }
 
