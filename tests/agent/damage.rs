@@ -70,15 +70,11 @@ fn with_a_garbled_certificate_the_agent_makes_its_links_and_says_why_it_is_not_r
     let volume = node.sized(&node.configure(vec![images], &[])[0], "a", 1);
     node.kill();
     node.sh("echo garbage >../tls/tls.crt; rm -r ../run");
-    let mut agent = node.command().spawn().unwrap();
-    let outcome = std::panic::catch_unwind(|| eventually("the link is back", || fs::read_link(&volume.path).is_ok()));
-    let port = node.port + 2;
-    let listens = std::panic::catch_unwind(|| {
-        eventually("it listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
-        http_get(("127.0.0.1", port), "/readyz")
-    });
-    agent.kill().and_then(|()| agent.wait()).unwrap();
-    assert!(outcome.is_ok() && listens.unwrap().contains("cannot load ca.crt"));
+    node.spawn();
+    eventually("the link is back", || fs::read_link(&volume.path).is_ok());
+    let http = ("127.0.0.1", node.port + 2);
+    eventually("it listens", || std::net::TcpStream::connect(http).is_ok());
+    assert!(http_get(http, "/readyz").contains("cannot load ca.crt"));
 }
 
 #[test]

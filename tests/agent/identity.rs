@@ -146,9 +146,12 @@ fn nvme_drives_that_swap_names_keep_their_volumes() {
 fn a_wwid_that_passes_to_another_nvme_drive_takes_no_volume_with_it() {
     let (mut node, serials) = (Node::start(), ["berth-eui-a", "berth-eui-b"]);
     let addresses = addresses(&serials);
+    // Linux ignores the EUI of QEMU's drives. An entry for their PCI ID that has no quirks takes precedence.
+    fs::write("/sys/bus/pci/drivers/nvme/new_id", "1b36 0010 ffffffff ffffffff 0 0 0").unwrap();
     reboot(&mut node, &addresses, &serials);
     let devices = offer(&node, &serials, 2, Vec::new());
     let wwid = attribute(&disks(serials[0])[0], "wwid");
+    assert_eq!(wwid, "eui.5254000000000003");
     let (first, named_first) = occupy(&node, &devices[0], "first");
 
     // The other drive has its WWID, and it is absent itself.

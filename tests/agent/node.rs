@@ -217,9 +217,14 @@ impl Node {
             .is_some()
     }
 
-    pub fn restart(&mut self) {
+    /// Starts the agent anew, and does not wait for it.
+    pub fn spawn(&mut self) {
         self.kill();
         self.process = Some(self.command().spawn().unwrap());
+    }
+
+    pub fn restart(&mut self) {
+        self.spawn();
         let config = self.credentials(Role::Controller).client().unwrap();
         self.client = until("the agent listens", || self.connect(config.clone()), Result::is_ok).ok();
     }
