@@ -197,15 +197,19 @@ impl<'a> Site<'a> {
         assert!(tenant.pvs[..4].iter().all(Pv::is_wiped) && self.device(&tenant).is_zeroed());
     }
 
-    /// Cuts the node's power. Its images lose their loop devices, as they would with a kernel of their own.
-    fn reboot(&self, tenants: [&mut Tenant; 2]) {
+    /// Cuts the node's power. The loop devices of its images and its kubelet go, as with a kernel of its own.
+    fn reboot(&mut self, tenants: [&mut Tenant; 2]) {
         let images = tenants.iter().flat_map(|tenant| &tenant.pvs[1..3]);
         let images = images.map(|pv| format!("{}/volumes/{}/data/image", pv.annotation("pool-path"), pv.name()));
         let images = Vec::from_iter(images.map(|image| crate::bay::node_file(&image)));
         self.scene.power_off();
         for file in images {
+            // Dropping it would remove the image.
             std::mem::ManuallyDrop::new(Loop { file, node: String::new() }).detach();
         }
+        self.bay.loops.iter().for_each(Loop::detach);
+        self.bay.loops.iter_mut().for_each(|device| device.attach("--find"));
+        self.bay.link_all();
         run(&mut harness(&["on", NODE]));
         for tenant in tenants {
             tenant.container = self.start(tenant.name);
@@ -229,7 +233,7 @@ fn index(pv: &Pv) -> usize {
 fn volumes_of_every_layout_live_through_an_upgrade_a_rollback_and_a_reboot() {
     let scene = Scene::alone("upgrade");
     switch(OLD, OLD);
-    let site = Site::new(&scene);
+    let mut site = Site::new(&scene);
     let (mut first, mut last) = (site.admit("first"), site.admit("second"));
 
     // In each phase, volumes that the last one made are grown and wiped.
