@@ -31,7 +31,9 @@ fn a_released_volume_can_be_taken_back_until_its_delay_is_over() {
     await_gone(&format!("{CLASSES}/{}", scene.name));
     assert!(doomed.is_intact());
 
-    create(STORAGES, scene.storage_object(&scene.name, json!({"cleanup": {"delay": "2s"}})));
+    // Only an edit shortens the delay, not a LocalStorage that is made anew.
+    create(STORAGES, scene.storage_object(&scene.name, json!({})));
+    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "2s"}}}));
     await_gone(&doomed.url());
     assert!(doomed.is_wiped() && back.is_intact());
     set_delete(&back);
