@@ -53,6 +53,23 @@ fn an_idle_image_is_detached_once_nothing_uses_it_and_attached_again_when_it_is_
 }
 
 #[test]
+fn an_idle_image_is_detached_although_its_record_or_its_pools_id_is_damaged() {
+    for file in ["berth-pool.json", "volumes/pvc-a/record.json"] {
+        let mut node = Node::start();
+        let (named, volume) = image_on(&node, "ext4");
+        node.unmount("pod");
+        node.sh(&format!("echo junk >disk/{file}"));
+        node.restart();
+        node.send(named.clone());
+        assert!(is_linked(&volume), "a pod can still start");
+        node.send(ConfigureRequest { idle_volumes: vec![volume.id.clone()], ..named });
+        eventually("it is detached", || !is_linked(&volume));
+        node.unmount("disk");
+        await_released(&node);
+    }
+}
+
+#[test]
 fn a_disk_that_was_unmounted_under_its_image_is_released_when_the_pod_ends() {
     let mut node = Node::start();
     let (named, volume) = image_on(&node, "ext4");

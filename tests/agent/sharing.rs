@@ -34,6 +34,20 @@ fn of_two_agents_on_one_filesystem_only_one_promises_its_space() {
 }
 
 #[test]
+fn a_shared_filesystem_that_has_lost_the_name_of_its_node_is_still_promised_once() {
+    let (first, second) = (Node::start(), second_node());
+    let pool = first.offer(&first.tmpfs("disk", 88));
+    second.sh(&format!("mkdir disk; mount --bind {} disk", pool.path));
+    let same = second.offer(&second.path("disk"));
+    first.sh("rm disk/berth-node");
+    let prepare_on_both = || {
+        [first.prepare(request(&pool, "a", 60 * MIB)).is_ok(), second.prepare(request(&same, "b", 60 * MIB)).is_ok()]
+    };
+    let taken = until("a node takes the pool again", prepare_on_both, |taken| taken.contains(&true));
+    assert!(taken.contains(&false) && prepare_on_both() == taken);
+}
+
+#[test]
 fn the_copies_of_a_cloned_pool_are_both_served() {
     let (first, second) = (Node::start(), second_node());
     let pool = first.offer(&first.tmpfs("disk", 88));

@@ -155,6 +155,9 @@ impl Records {
 
 /// Adds the kinds of identifier that the folder lacks. One that is recorded is never replaced.
 pub fn record_identifiers(folder: &Dir, shown: &Identifiers) -> io::Result<()> {
+    // A call and a survey can both come here for one device.
+    static WRITING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _alone = WRITING.lock();
     let recorded = versioned::read::<IdentifiersFile>(folder, IDENTIFIERS)?.map(|file| file.identifiers);
     let recorded = recorded.unwrap_or_default();
     // An NVMe drive that shows another WWID than the recorded one also shows that WWID's EUI, which is not its own.

@@ -145,6 +145,21 @@ impl Dir {
         self.sync()
     }
 
+    /// The text of a symbolic link. Any other entry is an error of the kind `InvalidInput`.
+    pub fn read_link(&self, name: &str) -> io::Result<Option<String>> {
+        optional(fs::readlinkat(self, name, Vec::new()).map(|text| text.to_string_lossy().into_owned()))
+    }
+
+    /// Replaces a symbolic link durably.
+    pub fn write_link(&self, name: &str, text: &str) -> io::Result<()> {
+        let temporary = format!("{TEMPORARY}{name}");
+        self.remove_file(&temporary)?;
+        fs::symlinkat(text, self, &temporary)?;
+        fs::renameat(self, &temporary, self, name)?;
+        crash::point("replaced a link");
+        self.sync()
+    }
+
     /// Renames an entry durably, if it exists. It never replaces another.
     pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         if !self.has(from)? {

@@ -93,6 +93,10 @@ impl Inventory {
         self.shelves.get(pool).is_some_and(|shelf| shelf.volumes.contains_key(id))
     }
 
+    pub fn state_of(&self, pool: &PoolId, id: &VolumeId) -> Option<VolumeState> {
+        self.shelves.get(pool)?.volumes.get(id).map(|(volume, _)| volume.state())
+    }
+
     /// The IDs of a pool's volumes. Absent if the pool was never read.
     pub fn volume_ids(&self, pool: &PoolId) -> Option<BTreeSet<VolumeId>> {
         self.shelves.get(pool).filter(|shelf| shelf.was_read).map(|shelf| shelf.volumes.keys().cloned().collect())

@@ -54,4 +54,6 @@ pub struct Disk {
     pub quotas: Option<quota::Enforcement>,
     /// Another node that has this very directory, and promises its space.
     pub shared_with: Option<String>,
+    /// Whether the pool names no node, so that any node may have made volumes in it.
+    pub lacks_owner: bool,
 }

@@ -1,36 +1,35 @@
 //! Which node promises a pool's space, where several nodes have one directory, as on NFS.
 //!
 //! An agent writes its node's name into a pool before it reads the pool's volumes, and at no other time. If it later
-//! finds another name there, another agent has the same directory, and this one stops promising. On a disk that was
-//! moved or cloned, nobody writes after it.
+//! finds another name there, another agent has the same directory, and this one stops promising. If it finds none, it
+//! reads the pool anew. On a disk that was moved or cloned, nobody writes after it.
 
 use std::io;
 
-use serde::{Deserialize, Serialize};
+use crate::fs::Dir;
 
-use crate::fs::{Dir, versioned};
-
-const FILE: &str = "berth-node.json";
-
-#[derive(Serialize, Deserialize)]
-struct Owner {
-    node: String,
-}
+/// A symbolic link whose text is the node's name. It is never followed. Unlike a file it takes no block, so it can be
+/// made on a full disk, and does not make a Dedicated volume smaller.
+const FILE: &str = "berth-node";
 
 /// The node that the pool names, if that is not `node`.
 pub fn other_than(pool: &Dir, node: &str) -> io::Result<Option<String>> {
-    match versioned::read::<Owner>(pool, FILE) {
+    match pool.read_link(FILE) {
         // It could name any node. The next start of an agent writes it anew.
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(Some(format!("unknown ({FILE} is damaged)"))),
-        owner => Ok(owner?.map(|owner| owner.node).filter(|owner| owner != node)),
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(Some(format!("unknown ({FILE} is damaged)"))),
+        owner => Ok(owner?.filter(|owner| owner != node)),
     }
 }
 
+pub fn is_recorded(pool: &Dir) -> io::Result<bool> {
+    pool.has(FILE)
+}
+
 pub fn take(pool: &Dir, node: &str) -> io::Result<()> {
-    if pool.has(FILE)? && other_than(pool, node)?.is_none() {
+    if is_recorded(pool)? && other_than(pool, node)?.is_none() {
         return Ok(());
     }
-    versioned::write(pool, FILE, &Owner { node: node.into() })
+    pool.write_link(FILE, node)
 }
 
 /// Why a node promises nothing on the filesystem of the pool at `path`.

@@ -38,6 +38,8 @@ pub struct Site {
     pub has_unserved_volumes: bool,
     /// Another node that has this very directory.
     pub shared_with: Option<String>,
+    /// Whether it is a pool that names no node.
+    pub lacks_owner: bool,
     pub place: Place,
     /// The host's mount that the path is on.
     pub mount: Mount,
@@ -91,6 +93,7 @@ impl Site {
         let has_unserved_volumes = volumes.as_ref().map(volumes_in).transpose()?.is_some_and(|ids| !ids.is_empty());
         let is_berths = id.as_ref().is_some_and(|id| !id.is_import());
         let shared_with = if is_berths { owner::other_than(&dir, node)? } else { None };
+        let lacks_owner = is_berths && !owner::is_recorded(&dir)?;
         let mounted_below_root = !root.starts_with(&mount.point) || mount.point == path;
         Ok(Self {
             usage: Usage::of(&dir)?,
@@ -101,6 +104,7 @@ impl Site {
             id_problem,
             has_unserved_volumes,
             shared_with,
+            lacks_owner,
             place,
             mount: mount.clone(),
             mounted_below_root,

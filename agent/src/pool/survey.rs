@@ -304,6 +304,7 @@ impl<'a> Survey<'a> {
             fs_type: site.mount.fs_type.clone(),
             limits,
             shared_with: site.shared_with.clone(),
+            lacks_owner: site.lacks_owner,
         };
         let mount_point = site.mount.point.clone();
         let id = match (site.id.clone(), &read_only) {

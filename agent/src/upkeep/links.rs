@@ -10,7 +10,7 @@ use std::{
 
 use berth_shared::{
     ids::VolumeId,
-    proto::{Layout, PoolState},
+    proto::{Layout, PoolState, VolumeState},
     text,
 };
 use parking_lot::Mutex;
@@ -53,11 +53,23 @@ pub fn remove_false(volumes: &Volumes, pools: &[Pool]) -> io::Result<Vec<VolumeI
     let is_confirmed = |pool: &&Pool| pool.problem.as_ref().is_none_or(|problem| problem.state == PoolState::Hung);
     let devices: Vec<_> = pools.iter().filter(is_confirmed).filter_map(|pool| pool.device.as_ref()).collect();
 
+    let hung =
+        pools.iter().filter(|pool| pool.problem.as_ref().is_some_and(|problem| problem.state == PoolState::Hung));
+    let hung: Vec<_> = hung.filter_map(|pool| pool.id.as_ref()).collect();
+    // `update` releases the other idle images.
+    let is_idle_and_unreadable = |id: &VolumeId| {
+        volumes.is_idle(id)
+            && !is_usable(volumes, id)
+            && !hung.iter().any(|pool| volumes.inventory.lock().has(pool, id))
+    };
+
     let mut stranded = Vec::new();
     for id in volumes.links.list()? {
         let is_false = |target: &Path| match image_at(target, &id) {
             Ok(Some(_)) => {
-                stranded.extend((!served.contains(&id) && !has_unread_pool).then(|| id.clone()));
+                if !served.contains(&id) && !has_unread_pool || is_idle_and_unreadable(&id) {
+                    stranded.push(id.clone());
+                }
                 false
             }
             Ok(None) => !devices
@@ -70,6 +82,17 @@ pub fn remove_false(volumes: &Volumes, pools: &[Pool]) -> io::Result<Vec<VolumeI
         }
     }
     Ok(stranded)
+}
+
+/// The state of a volume in a pool that is ready.
+fn state_in_ready_pool(volumes: &Volumes, id: &VolumeId) -> Option<VolumeState> {
+    let inventory = volumes.inventory.lock();
+    let ready = inventory.pools().iter().filter(|pool| pool.problem.is_none());
+    ready.filter_map(|pool| pool.id.as_ref()).find_map(|pool| inventory.state_of(pool, id))
+}
+
+fn is_usable(volumes: &Volumes, id: &VolumeId) -> bool {
+    state_in_ready_pool(volumes, id).is_some_and(|state| state != VolumeState::Frozen)
 }
 
 /// The node's devices and mounts, read once for many volumes.
@@ -138,10 +161,9 @@ fn for_each(
 pub fn release_stranded(volumes: &Volumes, disk: DeviceNumber, stranded: Vec<VolumeId>) -> io::Result<()> {
     let users = Users::read(volumes)?;
     // Since the survey, the disk may have come back or the volume may have been made.
-    let is_served = |id: &VolumeId| {
-        let inventory = volumes.inventory.lock();
-        let mut ready = inventory.pools().iter().filter(|pool| pool.problem.is_none());
-        ready.any(|pool| pool.id.as_ref().is_some_and(|pool| inventory.has(pool, id)))
+    let is_served = |id: &VolumeId| match state_in_ready_pool(volumes, id) {
+        Some(VolumeState::Frozen) => !volumes.is_idle(id),
+        state => state.is_some(),
     };
     let release = |id| if is_served(&id) { Ok(()) } else { users.release(volumes, &id).step("detach the image") };
     for_each(volumes, disk, stranded, release);

@@ -217,7 +217,11 @@ impl Surveyor {
     ) -> BTreeMap<PoolId, Contents> {
         let is_hung = |pool: &Pool| pool.problem.as_ref().is_some_and(|problem| problem.state == PoolState::Hung);
         let mut new = BTreeMap::<_, Vec<_>>::new();
-        for pool in pools.iter_mut().filter(|pool| !is_hung(pool) && !before.iter().any(|old| is_same(old, pool))) {
+        let must_be_read = |pool: &Pool| {
+            let must_be_taken = pool.problem.is_none() && pool.disk.as_ref().is_some_and(|disk| disk.lacks_owner);
+            must_be_taken || !before.iter().any(|old| is_same(old, pool))
+        };
+        for pool in pools.iter_mut().filter(|pool| !is_hung(pool) && must_be_read(pool)) {
             let Some(ready) = ReadyPool::of(pool) else { continue };
             self.volumes.inventory.lock().begin_reading(&ready.id);
             new.entry(ready.disk()).or_default().push((ready, pool));

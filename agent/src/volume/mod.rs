@@ -226,7 +226,12 @@ impl Volumes {
         if matches!(slot.pool.backing, Backing::Device(_)) || slot.pool.id.is_import() {
             return Ok(());
         }
-        let Some(other) = owner::other_than(&slot.volumes.parent()?, &self.node)? else { return Ok(()) };
+        let top = slot.volumes.parent()?;
+        if !owner::is_recorded(&top)? {
+            self.changed.notify_one();
+            return Err(io::Error::other("the pool names no node yet: if this lasts, free some space on its disk"));
+        }
+        let Some(other) = owner::other_than(&top, &self.node)? else { return Ok(()) };
         self.changed.notify_one();
         Err(io::Error::other(owner::explain(&slot.pool.path, &other)))
     }

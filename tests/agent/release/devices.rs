@@ -59,6 +59,13 @@ fn checkpoint(rack: &Rack, volume: &Volume) -> PathBuf {
     rack.dir.path().join(format!("state/devices/{}/{}/progress.json", volume.pool_id, volume.id))
 }
 
+fn declare_with(rack: &Rack, cleanup: Cleanup, enrol_tokens: Vec<String>) {
+    let path = rack.path("links/*").display().to_string();
+    let devices = vec![DeviceSpec { storage: "raw".into(), path, cleanup: Some(cleanup) }];
+    let request = ConfigureRequest { node: NAME.into(), devices, enrol_tokens, ..Default::default() };
+    block_on(rack.client().configure(request)).unwrap();
+}
+
 fn record() -> String {
     let mut rack = rack(&FATES, 4);
     fill(&rack, &["used", "enrolled", "enrolling"]);
@@ -83,14 +90,7 @@ fn record() -> String {
     rack.declare(&[], &[&token("enrolled")]);
     until("it is enrolled", || device(&rack, "enrolled"), is_free);
     // This agent has no script, so the wipes that need one get no further.
-    let devices = vec![DeviceSpec {
-        storage: "raw".into(),
-        path: rack.path("links/*").display().to_string(),
-        cleanup: Some(scrub()),
-    }];
-    let request =
-        ConfigureRequest { node: NAME.into(), devices, enrol_tokens: vec![token("enrolling")], ..Default::default() };
-    block_on(rack.client().configure(request)).unwrap();
+    declare_with(&rack, scrub(), vec![token("enrolling")]);
     until("its wipe has begun", || device(&rack, "enrolling").volume_count, |count| *count == 1);
 
     let [done, failed] = [("job-done", Cleanup::default()), ("job-failed", scrub())].map(|(link, cleanup)| {
@@ -112,8 +112,11 @@ fn devices_keep_their_owners_tokens_and_wipes_and_are_grown_and_wiped() {
         fill(&rack, &Vec::from_iter(FATES.into_iter().filter(|link| *link != "prepared")));
         allow_script(&mut rack.node);
         let wipes = stored.restore(&mut rack.node);
-        rack.declare(&[], &[]);
+        declare_with(&rack, method(CleanupMethod::Signatures), Vec::new());
         stored.assert_understood(&rack);
+        // The release offered this device under any method, with what a weak wipe had left on it.
+        rack.declare(&[], &[]);
+        assert_eq!(device(&rack, "residue").state(), PoolState::LeftAlone);
 
         let volumes = ["raw", "formatted", "imported"].map(|claim| volume(&rack, claim));
         for (n, volume) in [0, 1, 3].into_iter().zip(&volumes) {

@@ -76,6 +76,7 @@ fn pools_open_with_no_controller_and_their_volumes_are_served_grown_and_wiped() 
         allow_script(&mut node);
         let wipes = stored.restore(&mut node);
         stored.assert_understood(&node);
+        let known = node.info().pools.into_iter().map(|pool| ExpectedPool { id: pool.id, path: pool.path });
 
         node.sh("mount -o remount,size=200M dedicated; mount -o remount,size=200M imported");
         let directories = ["directory", "dedicated", "moved-in", "disk"].map(|claim| volume(&node, claim));
@@ -99,7 +100,6 @@ fn pools_open_with_no_controller_and_their_volumes_are_served_grown_and_wiped() 
         reach(&mut node.clean_if(&unwanted, Some(Condition::OnlyIfUncommitted(true))).unwrap(), CleanPhase::Done);
 
         // One more pool makes the agent write pools.json.
-        let known = node.info().pools.into_iter().map(|pool| ExpectedPool { id: pool.id, path: pool.path });
         let pools = vec![spec(&node.tmpfs("new", 1))];
         let request =
             ConfigureRequest { node: NAME.into(), pools, expected_pools: known.collect(), ..Default::default() };
