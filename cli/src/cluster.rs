@@ -16,7 +16,10 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{Instant, sleep, timeout},
+};
 use tonic::transport::Endpoint;
 
 use crate::{options::Common, output::remark};
@@ -24,6 +27,22 @@ use crate::{options::Common, output::remark};
 const INSPECT_PORT: u16 = 8930;
 /// A dead node must not hold up the look at the others for long.
 const AGENT_PATIENCE: Duration = Duration::from_secs(8);
+
+const WITHDRAWAL_TAKES: Duration = Duration::from_secs(1);
+
+/// Catches SIGINT, SIGTERM and SIGHUP from now on, and returns a future that ends with the first of them.
+fn interruption() -> io::Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    })
+}
 
 pub struct Cluster {
     pub client: Client,
@@ -173,25 +192,32 @@ impl Cluster {
     pub async fn request_once(
         &self,
         request: impl Future<Output = anyhow::Result<()>>,
-        has_begun: impl AsyncFnMut() -> anyhow::Result<Option<()>>,
+        mut has_begun: impl AsyncFnMut() -> anyhow::Result<Option<()>>,
         withdraw: impl Future<Output = anyhow::Result<()>>,
     ) -> anyhow::Result<bool> {
-        let interrupted = berth_shared::process::stop_signal()?;
+        let mut interrupted = Box::pin(interruption()?);
         let begun = match request.await {
-            Ok(()) => interrupted.run_until_cancelled(self.look_for(has_begun)).await.unwrap_or(Ok(None)),
+            Ok(()) => tokio::select! {
+                begun = self.look_for(&mut has_begun) => begun,
+                () = &mut interrupted => Ok(None),
+            },
             // It may have been written all the same.
             Err(error) => Err(error),
         };
         let withdrawn = withdraw.await;
-        if !interrupted.is_cancelled() {
-            tokio::spawn(async move {
-                interrupted.cancelled().await;
-                std::process::exit(130);
-            });
-        }
+        let interrupted_again = interruption()?;
+        tokio::spawn(async move {
+            interrupted_again.await;
+            std::process::exit(130);
+        });
         let begun = begun?.is_some();
         withdrawn.context("cannot withdraw the request, so it stands: kubectl berth status shows how to remove it")?;
-        Ok(begun)
+        if begun {
+            return Ok(true);
+        }
+        // It can still begin until the controller has seen the withdrawal.
+        sleep(WITHDRAWAL_TAKES).await;
+        Ok(has_begun().await?.is_some())
     }
 
     /// Asks an agent's read-only service, through a forwarded port.

@@ -60,7 +60,12 @@ fn a_volume_whose_pv_lacks_an_annotation_is_no_orphan_and_a_purge_of_it_lapses()
     scene.storage(3, json!({"storageClass": {"reclaimPolicy": "Retain"}}));
     let pv = scene.volume_on(NODE, "data");
     let (name, key) = (pv.name(), format!("purge.storage.berth.dev/{}", pv.name()));
-    for annotation in ["storage.berth.dev/pool-id", "storage.berth.dev/layout", "pv.kubernetes.io/provisioned-by"] {
+    for annotation in [
+        "storage.berth.dev/pool-id",
+        "storage.berth.dev/layout",
+        "storage.berth.dev/storage",
+        "pv.kubernetes.io/provisioned-by",
+    ] {
         annotate(&pv.url(), annotation, None);
         plugin::expect(&format!("purge {name} --yes"), 1, "is no orphan");
         assert!(

@@ -47,3 +47,24 @@ fn claims_go_to_the_healthy_disk_also_while_the_agent_is_being_replaced() {
     await_gone(&old.url());
     scene.await_status("it has recovered", |status| status["problems"] == json!([]));
 }
+
+#[test]
+fn a_purge_that_was_withdrawn_while_its_disk_was_frozen_wipes_nothing_after_the_thaw() {
+    let scene = Scene::alone("frozen-purge");
+    let path = format!("{}/pool", scene.disk());
+    Disk::new(&scene, "pool", 48).mount(NODE, &path);
+    let on_node = json!({"kubernetes.io/hostname": NODE});
+    scene
+        .storage(1, json!({"localPath": [path], "nodeSelector": on_node, "storageClass": {"reclaimPolicy": "Retain"}}));
+    let pv = scene.volume_on(NODE, "data");
+    delete(&scene.claim_url("data"));
+    delete(&pv.url());
+    await_gone(&pv.url());
+
+    let frozen = freeze(NODE, &path);
+    plugin::expect(&format!("purge {} --yes --timeout 2s", pv.name()), 1, "the purge was withdrawn");
+    drop(frozen);
+    // This call comes after the purge's, in the same pool.
+    scene.volume_on(NODE, "later");
+    assert!(pv.is_intact());
+}

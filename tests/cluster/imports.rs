@@ -138,7 +138,7 @@ fn local_path_volumes_are_taken_over_in_place_and_only_inside_a_pool() {
     leave(&scene, &[&host, &local]);
     assert_eq!(
         on_node(NODE, &format!("ls {base} {base}/volumes | xargs; cat {}/precious", outside.path())),
-        format!("{base}: berth-pool.json volumes {base}/volumes:\noutside")
+        format!("{base}: berth-node berth-pool.json volumes {base}/volumes:\noutside")
     );
 }
 
@@ -210,7 +210,7 @@ fn the_static_provisioners_disks_and_devices_are_taken_over_and_used_again() {
     assert!(bay.loops[0].is_zeroed());
     scene.add_claim(claim_on(NODE, "next", &disks));
     let next = scene.await_bound("next").fill();
-    assert_eq!(on_node(NODE, &format!("ls {at} | xargs")), "berth-pool.json volumes");
+    assert_eq!(on_node(NODE, &format!("ls {at} | xargs")), "berth-node berth-pool.json volumes");
     scene.reclaim("next", &next);
 }
 
@@ -256,5 +256,5 @@ fn arangodbs_volumes_outlive_their_owner_and_retain_keeps_them() {
     assert_eq!(on_node(NODE, &format!("cat {}/precious", adopted.path())), "data");
     patch(&adopted.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
     leave(&scene, &[&adopted]);
-    assert_eq!(on_node(NODE, &format!("ls {} | xargs", scene.disk())), "berth-pool.json volumes");
+    assert_eq!(on_node(NODE, &format!("ls {} | xargs", scene.disk())), "berth-node berth-pool.json volumes");
 }

@@ -95,6 +95,7 @@ fn every_query_of_the_dashboard_and_the_alerts_finds_what_it_is_for() {
         match rule["alert"].as_str().unwrap() {
             // These must not fire, so their opposites are asked.
             "BerthAgentDown" => await_series(&query.replace("== 0", "== 1"), r#""node":"node-3""#),
+            "BerthPoolHung" => await_series(&query.replace("== 1", "== 0"), r#""node":"node-1""#),
             "BerthNoLeader" => await_series(query.trim_start_matches("absent"), ""),
             "BerthWipeFailing" => query.split(" or ").for_each(|half| await_series(half, r#""node":"node-1""#)),
             "BerthVolumeOverSize" => await_series(&query, &format!(r#""namespace":"{}""#, scene.name)),

@@ -19,7 +19,8 @@ pub fn refuse_pvs(scene: &Scene) -> String {
     let name = &scene.name;
     let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["persistentvolumes"]}]);
     let rule = format!(
-        "object.spec.storageClassName != '{name}' || has(object.metadata.labels) && 'by-hand' in object.metadata.labels"
+        "!has(object.spec.storageClassName) || object.spec.storageClassName != '{name}' || \
+         has(object.metadata.labels) && 'by-hand' in object.metadata.labels"
     );
     let spec = json!({"matchConstraints": {"resourceRules": rules}, "validations": [{"expression": rule, "message": "not today"}]});
     scene.own(&format!("{ADMISSION}/validatingadmissionpolicies"), json!({"metadata": {"name": name}, "spec": spec}));

@@ -58,7 +58,11 @@ impl CleanupSpec {
     pub(crate) fn from_json(json: &str) -> Option<Self> {
         let fields: serde_json::Map<_, _> = serde_json::from_str(json).ok()?;
         let is_known = |name: &String| ["delay", "method", "passes", "script", "stallTimeout"].contains(&name.as_str());
-        fields.keys().all(is_known).then(|| serde_json::from_value(fields.into()).ok())?
+        if !fields.keys().all(is_known) {
+            return None;
+        }
+        let copy: Self = serde_json::from_value(fields.into()).ok()?;
+        [&copy.delay, &copy.stall_timeout].iter().all(|text| humantime::parse_duration(text).is_ok()).then_some(copy)
     }
 
     /// These settings, but with the other's delay if that is longer, and its method if that is stronger.

@@ -74,6 +74,21 @@ impl Task {
             && !ledger.has_lapsed(&site.node, &self.id, owner.as_str()))
     }
 
+    /// Returns once the world shows the volume whole, and no request to purge it.
+    async fn until_purge_is_withdrawn(&self, site: &Site, owner: &Uid) {
+        let asked = Wish::Purge { token: owner.to_string() };
+        let is_whole =
+            |volume: &crate::model::Stored| volume.site == *site && volume.state == proto::VolumeState::Committed;
+        let is_withdrawn = || {
+            let world = self.context.cache.read();
+            world.stored(&self.id).iter().any(is_whole)
+                && !world.wishes(&self.id).any(|(node, wish)| *node == site.node && *wish == asked)
+        };
+        while !is_withdrawn() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
     /// Records that a purge does nothing from now on, unless the volume turns out to have lost its PersistentVolume.
     pub(super) async fn lapse_purge(&self, node: &str, token: &str, why: &str) -> Result<Outcome, Error> {
         let is_cached = self.context.cache.read().pvs.contains_key(&self.id);
@@ -99,7 +114,8 @@ impl Task {
     /// The agent wipes only if the record still has `owner`, so an adoption that came first stands.
     pub(super) async fn purge(&self, site: &Site, owner: &Uid) -> Result<Outcome, Error> {
         self.context.cache.read().claimed_by_stranger(&self.id).map_err(Error::Other)?;
-        if self.live_pv().await?.is_some_and(|pv| pv.site().is_none_or(|named| named.pool == site.pool)) {
+        let names_it = |pv: Pv| pv.uid == *owner || pv.site().is_none_or(|named| named.pool == site.pool);
+        if self.live_pv().await?.is_some_and(names_it) {
             // The purge lapses once the watch shows that.
             return Ok(Outcome::Written);
         }
@@ -120,7 +136,14 @@ impl Task {
             ..clean_request(&self.id, site, Condition::PvUid(owner.to_string()))
         };
         let notice = |reason, message| Notice { about: Node::reference(&site.node), reason, message };
-        Ok(match self.context.links.get(&site.node)?.clean(request).await? {
+        let link = self.context.links.get(&site.node)?;
+        // A call can wait for a frozen disk. Once it is dropped, the agent does not begin it.
+        let answer = tokio::select! {
+            biased;
+            answer = link.clean(request) => answer?,
+            () = self.until_purge_is_withdrawn(site, owner) => return Ok(Outcome::Written),
+        };
+        Ok(match answer {
             Some(Hindrance::Silent) => Outcome::Idle(Some(Duration::ZERO)),
             Some(hindrance) => {
                 Outcome::Blocked(notice(Reason::VolumeFailedDelete, format!("{}: {hindrance}", self.id)), None)

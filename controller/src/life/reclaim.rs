@@ -104,7 +104,8 @@ impl Task {
         // The claim is read first: once it is gone, no PersistentVolume that appears later can be bound.
         let claimed = self.live_claim(Some(claim)).await?.is_some();
         let names_it = |pv: Pv| pv.site().is_none_or(|named| self.context.cache.read().may_be_one_pool(named, site));
-        let wanted = self.live_pv().await?.map_or(claimed, names_it);
+        let is_foreign = self.context.cache.read().claimed_by_stranger(&self.id).is_err();
+        let wanted = if is_foreign { claimed } else { self.live_pv().await?.map_or(claimed, names_it) };
         if wanted {
             return Ok(Outcome::Written);
         }

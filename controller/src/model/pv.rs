@@ -83,6 +83,7 @@ pub struct Pv {
     pub import: Option<Import>,
     pub uid: Uid,
     pub resource_version: String,
+    pub created: Option<Timestamp>,
     /// With the pool's path. Absent if the annotations were damaged.
     pub site: Option<(Site, String)>,
     /// The label value that it is tied to.
@@ -140,7 +141,11 @@ impl Pv {
             Some(pool) if pool.is_device() => Some(Layout::Device),
             _ => annotation(meta, names::LAYOUT).and_then(Layout::from_name),
         };
-        let damaged = [(k8s::PROVISIONED_BY, provisioner.is_none()), (names::LAYOUT, layout.is_none())];
+        let damaged = [
+            (k8s::PROVISIONED_BY, provisioner.is_none()),
+            (names::LAYOUT, layout.is_none()),
+            (names::STORAGE, annotation(meta, names::STORAGE).is_none_or(str::is_empty)),
+        ];
         let damage = damaged.into_iter().find_map(|(key, is_damaged)| is_damaged.then_some(Damage::Annotation(key)));
         let spec = pv.spec?;
         let site = || {
@@ -171,6 +176,7 @@ impl Pv {
             }),
             uid: meta.uid.as_ref()?.parse().ok()?,
             resource_version: meta.resource_version.clone()?,
+            created: meta.creation_timestamp.as_ref().map(|time| time.0),
             site: site(),
             hostname: hostname.unwrap_or_default(),
             reserved_for,
@@ -255,6 +261,7 @@ impl Pv {
             import: None,
             uid: "pv".parse().unwrap(),
             resource_version: "1".into(),
+            created: None,
             hostname: site.node.clone(),
             site: Some((site, "/mnt/pool".into())),
             reserved_for: None,

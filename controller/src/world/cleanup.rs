@@ -15,9 +15,7 @@ impl World {
         let own = self.storages.get(&pv.storage).filter(|storage| Some(storage.spec.volumes.layout) == pv.layout);
         let copy = self.departed_cleanups.get(&pv.id).or(pv.cleanup.as_deref());
         match (own, copy) {
-            // An edit is newer than any copy. A LocalStorage that was never edited may have been made anew from an old
-            // manifest or a backup.
-            (Some(storage), Some(copy)) if !was_edited(storage) => {
+            (Some(storage), Some(copy)) if !self.is_surely_newer(storage, pv) => {
                 Ok(storage.spec.cleanup.clone().or_safer(copy, pv.is_device()))
             }
             (Some(storage), _) => Ok(storage.spec.cleanup.clone()),
@@ -55,7 +53,7 @@ impl World {
 
     /// Wakes the volumes that a change to this LocalStorage's settings can concern.
     pub(super) fn wake_volumes_of(&mut self, name: &str) {
-        if self.storages.get(name).is_some_and(|storage| was_edited(storage)) {
+        if self.edited_cleanups.contains(name) {
             self.departed_cleanups.retain(|id, _| self.pvs.get(id).is_some_and(|pv| pv.storage != name));
         }
         let is_concerned =
@@ -63,10 +61,13 @@ impl World {
         let concerned: Vec<_> = self.pvs.values().filter(is_concerned).map(|pv| pv.id.clone()).collect();
         self.wakes.volumes.extend(concerned);
     }
-}
 
-fn was_edited(storage: &LocalStorage) -> bool {
-    storage.metadata.generation > Some(1)
+    /// Whether the LocalStorage's `cleanup` is newer than the PersistentVolume's copy. One that is younger than the
+    /// PersistentVolume, or was never edited, may have been made anew from an old manifest or a backup.
+    fn is_surely_newer(&self, storage: &LocalStorage, pv: &Pv) -> bool {
+        let created = storage.metadata.creation_timestamp.as_ref().map(|time| time.0);
+        self.edited_cleanups.contains(&pv.storage) || storage.metadata.generation > Some(1) && created < pv.created
+    }
 }
 
 #[cfg(test)]
@@ -110,6 +111,14 @@ mod tests {
     }
 
     #[test]
+    fn an_edit_of_another_field_does_not_shorten_the_delay() {
+        let (mut world, pv) = world_with(r#"{"delay": "24h"}"#);
+        world.set_storage("fast".into(), storage(1, json!({})));
+        world.set_storage("fast".into(), storage(2, json!({})));
+        assert_eq!(gist(&world, &pv).0, "24h");
+    }
+
+    #[test]
     fn an_edit_outlives_its_storage_until_the_copy_has_it() {
         let (mut world, pv) = world_with("{}");
         world.set_storage("fast".into(), storage(2, json!({"delay": "24h"})));
@@ -121,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_copy_that_cannot_be_read_is_no_default() {
-        for copy in ["", "{", r#"{"dealy": "24h"}"#, r#"{"method": "Melt"}"#] {
+        for copy in ["", "{", r#"{"dealy": "24h"}"#, r#"{"method": "Melt"}"#, r#"{"delay": "24H"}"#] {
             let (world, pv) = world_with(copy);
             assert!(world.cleanup_of(&pv).is_err(), "{copy}");
         }

@@ -18,6 +18,14 @@ impl World {
             .is_some_and(|old| new.as_ref().is_none_or(|new| new.metadata.uid != old.metadata.uid))
         {
             self.note_departing_storage(&name);
+            self.edited_cleanups.remove(&name);
+        } else if self
+            .storages
+            .get(&name)
+            .zip(new.as_ref())
+            .is_some_and(|(old, new)| old.spec.cleanup != new.spec.cleanup)
+        {
+            self.edited_cleanups.insert(name.clone());
         }
         let old = self.storages.remove(&name);
         let changed = old.as_ref().map(|old| (&old.metadata.uid, &old.spec))

@@ -33,7 +33,11 @@ impl World {
             return self.nodes_by_hostname.get(&pv.hostname).next().is_none().then_some(Loss::Node);
         }
         self.agent(&site.node).ok()?.pool(&site.pool).filter(|pool| is_missing(pool))?;
-        self.moved_to(pv).is_none().then_some(Loss::Disk)
+        // If another pool has the volume, the PersistentVolume's annotation is wrong.
+        let is_in_other_pool = self.stored(&pv.id).iter().any(|volume| {
+            volume.site.pool != site.pool && volume.pv_uid.as_ref() == Some(&pv.uid) && self.reach(&volume.site).is_ok()
+        });
+        (self.moved_to(pv).is_none() && !is_in_other_pool).then_some(Loss::Disk)
     }
 
     /// It reads only the volumes of the nodes that are gone or miss a pool.

@@ -80,6 +80,8 @@ pub struct World {
     pvs_by_node: Index<String, VolumeId>,
     /// The last settings of LocalStorages that are gone, until each PersistentVolume's copy has them.
     departed_cleanups: HashMap<VolumeId, CleanupSpec>,
+    /// The LocalStorages whose `cleanup` this process has seen edited.
+    edited_cleanups: HashSet<String>,
     /// Of other provisioners' PersistentVolumes, by name.
     pub reaches: HashMap<String, Reach>,
     /// The names of those, by the volume ID that each stands for where that is not the name itself.

@@ -123,11 +123,12 @@ impl World {
     }
 
     /// Those of them that hold data and that no PersistentVolume names. One that does not say where its volume is names
-    /// them all, and one that names a pool names it on every node.
+    /// them all, one that names a pool names it on every node, and one whose UID a record has names that volume.
     pub fn orphaned(&self, id: &VolumeId) -> impl Iterator<Item = &Stored> {
         let (pv, is_strangers) = (self.pvs.get(id), self.claimed_by_stranger(id).is_err());
         let is_named = move |volume: &Stored| {
-            is_strangers || pv.is_some_and(|pv| pv.site().is_none_or(|site| site.pool == volume.site.pool))
+            let names_pool = |pv: &Pv| pv.site().is_none_or(|site| site.pool == volume.site.pool);
+            is_strangers || pv.is_some_and(|pv| names_pool(pv) || volume.pv_uid.as_ref() == Some(&pv.uid))
         };
         self.stored(id).iter().filter(move |volume| volume.state == VolumeState::Committed && !is_named(volume))
     }

@@ -100,7 +100,7 @@ pub fn decide_for_volume(world: &World, id: &VolumeId, now: Now) -> Action {
     let own_claim = world.claims.get(&id.claim_uid());
     let unwanted = |volume: &&Stored| match pv {
         Some(pv) => pv.site().is_some_and(|site| !world.may_be_one_pool(site, &volume.site)),
-        None => own_claim.is_none_or(|claim| !claim.may_use(id)) && world.claimed_by_stranger(id).is_ok(),
+        None => own_claim.is_none_or(|claim| !claim.may_use(id)),
     };
     let stray = world.stored(id).iter().filter(|volume| volume.state == VolumeState::Prepared).filter(unwanted);
     let roll_back = stray

@@ -105,6 +105,7 @@ fn a_volume_whose_pv_is_damaged_is_no_orphan_and_is_not_wiped() {
         Pv { layout: None, damage: Some(Damage::Annotation(names::LAYOUT)), ..released() },
         Pv { damage: Some(Damage::Object("why".into())), claim: None, deleting: true, ..released() },
         Pv { cleanup: None, ..released() },
+        Pv { site: Some((site("mistyped"), "/mnt/pool".into())), ..released() },
     ];
     for pv in damaged {
         let world = world_with(PoolState::Ready, None, Some(pv.clone()), committed());
