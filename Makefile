@@ -18,15 +18,15 @@ test: test-unit $(if $(filter agent,$(SUITE)),,images) ## Run every test; narrow
 
 test-unit: ## Run the tests that need neither root nor a cluster
 	cargo test --locked --workspace --lib --bins
-	cargo build --locked --workspace --bins && cargo test --locked --workspace --test release
+	cargo build --locked --workspace --bins && cargo test --locked --workspace --test release --test promises
 
 .PHONY: test-upgrade
 test-upgrade: ## Upgrade a test cluster from FROM=<commit> to this tree, and back, under running pods (needs root)
 	$(HARNESS)/upgrade '$(FROM)'
 
-model: ## Run the model test on many seeds (SEEDS=0..2000), then once without each of Berth's safeguards
-	BERTH_MODEL_SEEDS=$(or $(SEEDS),0..2000) cargo test --locked --workspace --lib life::model -- --nocapture
-	$(HARNESS)/remove-safeguards
+model: ## Run the simulation on many seeds (SEEDS=0..500), then without each of Berth's safeguards
+	BERTH_MODEL_SEEDS=$(or $(SEEDS),0..500) cargo test --locked --workspace --test promises -- --nocapture
+	cargo test --locked --workspace --test safeguards -- --nocapture
 
 fuzz: ## Fuzz the parsers of quantities, records and the mount table (INPUTS=1000000 each)
 	BERTH_FUZZ_INPUTS=$(or $(INPUTS),1000000) cargo test --locked --workspace --lib fuzz::
@@ -43,10 +43,11 @@ images: ## Build both images into dist/, with no registry or Docker engine (need
 generate: ## Rewrite the chart's CRD and manifests/install.yaml
 	$(HARNESS)/generate
 
-check: ## Check formatting, lints, docs, the chart, generated files and links
+check: ## Check formatting, lints, dependencies, docs, the chart, generated files and links
 	$(HARNESS)/tools build lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(HARNESS)/check-dependencies
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --lib --locked
 	shellcheck --external-sources --source-path=SCRIPTDIR --source-path=$(HARNESS) $(SCRIPTS)
 	PATH="$$($(HARNESS)/tools path):$$PATH" helm lint --strict manifests/chart

@@ -31,7 +31,7 @@ metadata:
   namespace: berth-system
 ---
 # Source: berth/templates/crd.yaml
-# Generated from controller/src/api by `make generate`.
+# Generated from controller/api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -716,6 +716,8 @@ spec:
       tolerations: [{"operator":"Exists"}]
       imagePullSecrets: []
       automountServiceAccountToken: false
+      # The agent stops at once, unless that would kill resize2fs or it is stuck on a disk. It serves on meanwhile.
+      terminationGracePeriodSeconds: 3600
       containers:
         -
           name: agent

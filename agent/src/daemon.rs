@@ -18,58 +18,65 @@ use tokio_stream::wrappers::{TcpListenerStream, UnixListenerStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Options,
-    device::records::Records,
+    device::records::RecordStore,
     fs::Dir,
-    host::{Dev, Host},
-    metrics::Metrics,
-    options::Command,
-    place::roots::Roots,
-    server::{
+    grpc::{
         listeners,
         service::{Service, Streamed},
     },
-    upkeep::{measure, surveyor::Surveyor},
-    volume::{Volumes, device::Links},
-    wipe::{Wipes, job, metrics::WipeMetrics, wiper::Wiper},
+    host::{DevDir, Host, facts, roots::Roots},
+    metrics::Metrics,
+    monitor::{measure, survey::Surveyor},
+    ops::clean::{metrics::WipeMetrics, wipes::Wipes},
+    options::{Command, Options},
+    volume::{links::DeviceLinks, node_storage::NodeStorage},
+    wipe::job,
 };
 
 /// How long a stop waits for the calls that arrive in its last moment.
 const GRACE: Duration = Duration::from_secs(10);
 
-fn open_state(options: &Options) -> anyhow::Result<(Dir, Wiper)> {
-    let state_dir = fs::create_dir_all(&options.state_dir)
+fn open_state_dir(options: &Options) -> anyhow::Result<Dir> {
+    fs::create_dir_all(&options.state_dir)
         .and_then(|()| Dir::open_trusted(&options.state_dir))
-        .with_context(|| format!("cannot open --state-dir {}", options.state_dir.display()))?;
-    let host = Arc::new(Host {
+        .with_context(|| format!("cannot open --state-dir {}", options.state_dir.display()))
+}
+
+fn open_host(options: &Options) -> anyhow::Result<Host> {
+    let host = Host {
         mountinfo: options.host_mountinfo.clone(),
         kubelet_dir: options.kubelet_dir.clone(),
-        dev: Dev(options.host_dev.clone()),
-    });
+        dev: DevDir(options.host_dev.clone()),
+    };
     host.mounts().with_context(|| format!("cannot read --host-mountinfo {}", host.mountinfo.display()))?;
-    Ok((state_dir, Wiper { host, scripts: options.cleanup_scripts.clone() }))
+    Ok(host)
 }
 
 /// Reads the node's records, and finishes what a crash interrupted.
 fn start(options: &Options, registry: &mut Registry, stop: CancellationToken) -> anyhow::Result<Service> {
-    let (state_dir, wiper) = open_state(options)?;
+    let state_dir = open_state_dir(options)?;
+    let host = open_host(options)?;
     ensure!(
         state_dir.try_lock()?,
         "another agent is running on this node: install Berth only once. If the last agent is stuck on a disk that \
          does not answer, thaw or reset that disk, or reboot the node"
     );
+    let storage = NodeStorage::new(
+        options.node.clone(),
+        Arc::new(host),
+        Roots(options.host_roots.clone()),
+        RecordStore::of_block_devices(&state_dir).context("cannot open the devices' records in --state-dir")?,
+        RecordStore::of_imported_disks(&state_dir).context("cannot open the imports in --state-dir")?,
+        DeviceLinks::create(&options.run_dir).context("cannot make the folder of links in --run-dir")?,
+    );
+    let storage = Arc::new(storage.context("cannot read the loop devices")?);
+    let scripts = options.cleanup_scripts.clone();
+    let wipes = Wipes::new(storage.clone(), scripts, WipeMetrics::register(registry), options.max_device_wipes.get());
     let link_roots = Roots([&options.host_roots[..], &options.device_roots].concat());
-    let records = Records::open(&state_dir).context("cannot open the devices' records in --state-dir")?;
-    let records = [records, Records::named(&state_dir, "imports").context("cannot open the imports in --state-dir")?];
-    let links = Links::create(&options.run_dir).context("cannot make the folder of links in --run-dir")?;
-    let volumes =
-        Volumes::new(options.node.clone(), wiper.host.clone(), Roots(options.host_roots.clone()), records, links);
-    let volumes = Arc::new(volumes.context("cannot read the loop devices")?);
-    let wipes = Wipes::new(volumes.clone(), wiper, WipeMetrics::register(registry), options.max_device_wipes.get());
-    let surveyor = Surveyor::new(volumes.clone(), wipes.clone(), state_dir, link_roots)?;
+    let surveyor = Surveyor::new(wipes.clone(), state_dir, link_roots)?;
     surveyor.survey(None)?;
-    let (node, metrics) = (options.node.clone(), Metrics::register(registry, wipes.clone()));
-    Ok(Service { node, read_only: false, metrics, volumes, wipes, surveyor, calls: TaskTracker::new(), stop })
+    let metrics = Metrics::register(registry, wipes.clone());
+    Ok(Service { read_only: false, metrics, storage, wipes, surveyor, calls: TaskTracker::new(), stop })
 }
 
 /// An agent for a test to call in its own process. It listens nowhere, and surveys only when it is configured.
@@ -83,17 +90,17 @@ pub type Embedded = Box<dyn Provisioner<WatchStream = Streamed<WatchResponse>, C
 
 /// Returns once the agent is told to stop and can. It goes on serving until then: exiting would kill `resize2fs`, and
 /// a process with a thread that is stuck on a disk cannot exit, nor can the next agent start.
-async fn until_free_to_stop(signal: &CancellationToken, volumes: &Volumes, calls: &TaskTracker) {
-    const LOOK_EVERY: Duration = Duration::from_millis(100);
+async fn until_free_to_stop(signal: &CancellationToken, storage: &NodeStorage, calls: &TaskTracker) {
+    const POLL_EVERY: Duration = Duration::from_millis(100);
     signal.cancelled().await;
-    volumes.stopping.cancel();
+    storage.stopping.cancel();
     let mut next_warning = Instant::now() + GRACE;
-    while !calls.is_empty() || volumes.watchdog.longest_silence() > LOOK_EVERY {
+    while !calls.is_empty() || storage.watchdog.longest_silence() > POLL_EVERY {
         if Instant::now() > next_warning {
             tracing::warn!("serving on until a filesystem has grown, or a disk that hangs has answered");
             next_warning += GRACE * 6;
         }
-        sleep(LOOK_EVERY).await;
+        sleep(POLL_EVERY).await;
     }
 }
 
@@ -101,8 +108,9 @@ async fn until_free_to_stop(signal: &CancellationToken, volumes: &Volumes, calls
 pub async fn run(mut options: Options) -> anyhow::Result<()> {
     let signal = process::stop_signal()?;
     if let Some(Command::Wipe(job)) = options.command.take() {
-        let (state_dir, wiper) = open_state(&options)?;
-        let wipe = spawn_blocking(move || job::run(&wiper, &state_dir, &job));
+        let state_dir = open_state_dir(&options)?;
+        let host = open_host(&options)?;
+        let wipe = spawn_blocking(move || job::run(&host, &options.cleanup_scripts, &state_dir, &job));
         return signal.run_until_cancelled(wipe).await.context("stopped before the wipe was complete")??;
     }
     // Pods need their links whether or not the controller can connect.
@@ -112,26 +120,27 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     let stop = CancellationToken::new();
     let mut registry = Registry::with_prefix("berth_agent");
     let service = start(&options, &mut registry, stop.clone())?;
-    let (volumes, surveyor, calls) = (service.volumes.clone(), service.surveyor.clone(), service.calls.clone());
-    let for_people = Service { read_only: true, ..service.clone() };
+    let (storage, surveyor, calls) = (service.storage.clone(), service.surveyor.clone(), service.calls.clone());
+    let read_only = Service { read_only: true, ..service.clone() };
     let socket = listeners::socket(&options.run_dir).context("cannot make agent.sock in --run-dir")?;
     let grpc = web::listen(options.address, options.grpc_port).await.context("cannot listen on --grpc-port")?;
     let inspect = TcpListener::bind((Ipv4Addr::LOCALHOST, options.inspect_port))
         .await
         .context("cannot listen on --inspect-port")?;
     let http = web::listen(options.address, options.http_port).await.context("cannot listen on --http-port")?;
-    tracing::info!(node = service.node, version = env!("CARGO_PKG_VERSION"), "serving");
+    tracing::info!(node = storage.node, version = env!("CARGO_PKG_VERSION"), "serving");
+    facts::log_in_background(storage.roots.clone());
 
     let tls_dir = options.tls_dir.clone();
     let readiness = move || listeners::tls_config(&options.tls_dir).map(drop).map_err(|error| format!("{error:#}"));
     tokio::select! {
         result = listeners::serve(service, listeners::authenticated(grpc, tls_dir)) => result?,
-        result = listeners::serve(for_people.clone(), UnixListenerStream::new(socket)) => result?,
-        result = listeners::serve(for_people, TcpListenerStream::new(inspect)) => result?,
+        result = listeners::serve(read_only.clone(), UnixListenerStream::new(socket)) => result?,
+        result = listeners::serve(read_only, TcpListenerStream::new(inspect)) => result?,
         result = web::serve(http, registry, readiness) => result?,
         result = surveyor.run() => result?,
-        result = measure::run(volumes.clone()) => result?,
-        () = until_free_to_stop(&signal, &volumes, &calls) => {}
+        result = measure::run(storage.clone()) => result?,
+        () = until_free_to_stop(&signal, &storage, &calls) => {}
     }
     stop.cancel();
     calls.close();

@@ -9,7 +9,7 @@ use berth_shared::{
 };
 use tonic::{Code, Status};
 
-use crate::watchdog::Hung;
+use crate::problem::Hung;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -52,12 +52,12 @@ pub enum Error {
 }
 
 /// Names the step that an I/O error comes from.
-pub trait Step<T> {
-    fn step(self, step: &'static str) -> Result<T, Error>;
+pub trait Context<T> {
+    fn context(self, step: &'static str) -> Result<T, Error>;
 }
 
-impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
-    fn step(self, step: &'static str) -> Result<T, Error> {
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, step: &'static str) -> Result<T, Error> {
         self.map_err(|source| Error::Io { step, source: source.into() })
     }
 }

@@ -86,7 +86,7 @@ fn a_mount_table_is_refused_or_read_whole() {
         let Ok(table) = MountTable::parse(input) else { return false };
         assert_eq!(table.points().count(), input.split(|&c| c == b'\n').filter(|line| !line.is_empty()).count());
         for path in table.points().chain([Path::new("/mnt/a b/c")]) {
-            assert!(table.covering(path).is_none_or(|mount| mount.place_of(path).is_some()));
+            assert!(table.covering(path).is_none_or(|mount| mount.location_of(path).is_some()));
         }
         true
     });

@@ -21,7 +21,7 @@ thread_local! {
 #[derive(Default)]
 pub struct Heartbeat {
     state: Mutex<State>,
-    abandoned: AtomicBool,
+    caller_left: AtomicBool,
 }
 
 #[derive(Default)]
@@ -47,8 +47,8 @@ impl Heartbeat {
     }
 
     /// Notes that nobody waits for the work's result any more.
-    pub fn abandon(&self) {
-        self.abandoned.store(true, SeqCst);
+    pub fn note_caller_left(&self) {
+        self.caller_left.store(true, SeqCst);
     }
 }
 
@@ -76,8 +76,8 @@ pub fn pause<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Whether the caller of this thread's work has left, or was told that the work failed.
-pub fn is_abandoned() -> bool {
-    with_current(|heartbeat| heartbeat.abandoned.load(SeqCst)).unwrap_or(false)
+pub fn caller_has_left() -> bool {
+    with_current(|heartbeat| heartbeat.caller_left.load(SeqCst)).unwrap_or(false)
 }
 
 /// How long this thread's work has taken so far, without its stalls.

@@ -1,24 +1,29 @@
 //! Berth's node agent: it keeps the node's pools, devices and volumes, and serves them over gRPC.
 //!
-//! Imports run one way: `server`, `upkeep`, `wipe`, `volume`, `inventory`, `pool`, `device`, `place`, `watchdog`,
-//! `host`, `fs`, `sys`, `heartbeat`.
+//! Each folder imports only from those after it: `grpc`, `monitor`, `ops`, `backend`, `wipe`, `volume`, `inventory`,
+//! `discovery`, `pool`, `device`, `host`, `fs`, `sys`.
 
+mod backend;
+mod config;
 mod daemon;
 mod device;
+mod discovery;
 mod error;
 mod fs;
 #[cfg(test)]
 mod fuzz;
+mod grpc;
 mod heartbeat;
 mod host;
 mod inventory;
 mod metrics;
+mod monitor;
+mod on_disk;
+mod ops;
 mod options;
-mod place;
 mod pool;
-mod server;
+mod problem;
 mod sys;
-mod upkeep;
 mod volume;
 mod watchdog;
 mod wipe;

@@ -12,7 +12,7 @@ use prometheus_client::{
 };
 use tonic::Code;
 
-use crate::wipe::Wipes;
+use crate::ops::clean::wipes::Wipes;
 
 #[derive(Clone)]
 pub struct Metrics {

@@ -5,7 +5,7 @@ use std::{net::IpAddr, num::NonZeroUsize, path::PathBuf};
 use berth_shared::{process::LogOptions, proto::AGENT_PORT};
 
 use crate::{
-    place::roots::CleanPath,
+    host::roots::CleanPath,
     wipe::{job::JobOptions, script::Scripts},
 };
 

@@ -16,34 +16,30 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
-use crate::{heartbeat::Heartbeat, host::mounts::DeviceNumber};
+use crate::{heartbeat::Heartbeat, host::mounts::DeviceNumber, problem::Hung};
 
 /// A disk is hung once one request has gone unanswered for so long. Work of many steps can take any time.
 const HUNG_AFTER: Duration = Duration::from_secs(10);
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_EVERY: Duration = Duration::from_millis(250);
 const CALLS_PER_DISK: usize = 16;
 const WIPES_PER_DISK: usize = 8;
 
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("its disk does not answer: check the disk and the kernel's log, and that its filesystem is not frozen")]
-pub struct Hung;
-
 pub struct Watchdog {
     disks: Mutex<HashMap<DeviceNumber, Disk>>,
-    /// Notified when a disk's state may have changed.
-    changed: Arc<Notify>,
+    /// Notified when a disk may have become hung, or may have answered again.
+    survey_needed: Arc<Notify>,
 }
 
 struct Disk {
     heartbeats: Vec<Arc<Heartbeat>>,
-    /// The background jobs that are running, each with whether it was asked for again meanwhile.
-    jobs: HashMap<&'static str, bool>,
+    /// The background tasks that are running, each with whether it was asked for again meanwhile.
+    tasks: HashMap<&'static str, bool>,
     calls: Arc<Semaphore>,
     wipes: Arc<Semaphore>,
 }
 
 /// One piece of work on a disk, from its registration until it is dropped.
-pub struct Watch {
+pub struct WatchedWork {
     watchdog: Arc<Watchdog>,
     disk: DeviceNumber,
     pub heartbeat: Arc<Heartbeat>,
@@ -58,26 +54,26 @@ pub struct Pending<T> {
 }
 
 impl Watchdog {
-    pub fn new(changed: Arc<Notify>) -> Arc<Self> {
-        Arc::new(Self { disks: Mutex::default(), changed })
+    pub fn new(survey_needed: Arc<Notify>) -> Arc<Self> {
+        Arc::new(Self { disks: Mutex::default(), survey_needed })
     }
 
     fn with_disk<T>(&self, disk: DeviceNumber, change: impl FnOnce(&mut Disk) -> T) -> T {
         change(self.disks.lock().entry(disk).or_insert_with(|| Disk {
             heartbeats: Vec::new(),
-            jobs: HashMap::new(),
+            tasks: HashMap::new(),
             calls: Semaphore::new(CALLS_PER_DISK).into(),
             wipes: Semaphore::new(WIPES_PER_DISK).into(),
         }))
     }
 
     /// The permits for calls that work on the disk.
-    pub fn calls(&self, disk: DeviceNumber) -> Arc<Semaphore> {
+    pub fn call_permits(&self, disk: DeviceNumber) -> Arc<Semaphore> {
         self.with_disk(disk, |disk| disk.calls.clone())
     }
 
     /// The permits for wipes on the disk.
-    pub fn wipes(&self, disk: DeviceNumber) -> Arc<Semaphore> {
+    pub fn wipe_permits(&self, disk: DeviceNumber) -> Arc<Semaphore> {
         self.with_disk(disk, |disk| disk.wipes.clone())
     }
 
@@ -94,16 +90,17 @@ impl Watchdog {
     /// Returns once the disk is hung, and asks for the survey that reports it.
     pub async fn until_hung(&self, disk: DeviceNumber) -> Hung {
         while !self.is_hung(disk) {
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_EVERY).await;
         }
-        self.changed.notify_one();
+        self.survey_needed.notify_one();
         Hung
     }
 
-    pub fn watch(self: &Arc<Self>, disk: DeviceNumber) -> Watch {
+    /// Registers work on a disk, which the caller then runs on a thread of its choice.
+    pub fn register(self: &Arc<Self>, disk: DeviceNumber) -> WatchedWork {
         let heartbeat = Arc::<Heartbeat>::default();
         self.with_disk(disk, |disk| disk.heartbeats.push(heartbeat.clone()));
-        Watch { watchdog: self.clone(), disk, heartbeat, began: Instant::now() }
+        WatchedWork { watchdog: self.clone(), disk, heartbeat, began: Instant::now() }
     }
 
     /// Starts `work` on a thread of its own, unless the disk is hung.
@@ -114,8 +111,8 @@ impl Watchdog {
     ) -> Pending<T> {
         let (sender, result) = mpsc::channel();
         if !self.is_hung(disk) {
-            let watch = self.watch(disk);
-            thread::spawn(move || sender.send(watch.run(work)).ok());
+            let watched = self.register(disk);
+            thread::spawn(move || sender.send(watched.run(work)).ok());
         }
         Pending { watchdog: self.clone(), disk, result }
     }
@@ -129,57 +126,64 @@ impl Watchdog {
         self.start(disk, work).wait()
     }
 
-    /// Starts a background job, unless the disk has a running one of that name. With `repeat`, that one's end then
-    /// asks for a survey, which starts it again.
-    pub fn start_job(
+    /// Starts a background task, unless the disk has a running one of that name.
+    pub fn start_task(
         self: &Arc<Self>,
         disk: DeviceNumber,
         name: &'static str,
-        repeat: bool,
+        if_running: IfRunning,
         work: impl FnOnce() + Send + 'static,
     ) -> Option<Pending<()>> {
         let is_running = self.with_disk(disk, |disk| {
-            let is_running = disk.jobs.contains_key(name);
-            disk.jobs.insert(name, is_running && repeat);
+            let is_running = disk.tasks.contains_key(name);
+            disk.tasks.insert(name, is_running && if_running == IfRunning::SurveyAfterwards);
             is_running
         });
         if is_running {
             return None;
         }
-        let job = Job { watchdog: self.clone(), disk, name };
+        let task = RunningTask { watchdog: self.clone(), disk, name };
         Some(self.start(disk, move || {
-            let _job = job;
+            let _task = task;
             work();
         }))
     }
 }
 
-struct Job {
+/// What becomes of a background task that is asked for while the last one of its name is still running.
+#[derive(PartialEq)]
+pub enum IfRunning {
+    Skip,
+    /// The end of the running task asks for a survey, which starts it again.
+    SurveyAfterwards,
+}
+
+struct RunningTask {
     watchdog: Arc<Watchdog>,
     disk: DeviceNumber,
     name: &'static str,
 }
 
-impl Drop for Job {
+impl Drop for RunningTask {
     fn drop(&mut self) {
-        if self.watchdog.with_disk(self.disk, |disk| disk.jobs.remove(self.name)) == Some(true) {
-            self.watchdog.changed.notify_one();
+        if self.watchdog.with_disk(self.disk, |disk| disk.tasks.remove(self.name)) == Some(true) {
+            self.watchdog.survey_needed.notify_one();
         }
     }
 }
 
-impl Watch {
+impl WatchedWork {
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         self.heartbeat.during(work)
     }
 }
 
-impl Drop for Watch {
+impl Drop for WatchedWork {
     fn drop(&mut self) {
         let is_other = |other: &Arc<Heartbeat>| !Arc::ptr_eq(other, &self.heartbeat);
         self.watchdog.with_disk(self.disk, |disk| disk.heartbeats.retain(is_other));
         if self.began.elapsed() >= HUNG_AFTER {
-            self.watchdog.changed.notify_one();
+            self.watchdog.survey_needed.notify_one();
         }
     }
 }
@@ -187,7 +191,7 @@ impl Drop for Watch {
 impl<T> Pending<T> {
     pub fn wait(self) -> Result<T, Hung> {
         loop {
-            match self.result.recv_timeout(LOOK_EVERY) {
+            match self.result.recv_timeout(POLL_EVERY) {
                 Ok(result) => return Ok(result),
                 Err(RecvTimeoutError::Timeout) if !self.watchdog.is_hung(self.disk) => {}
                 Err(_) => return Err(Hung),

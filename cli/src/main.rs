@@ -1,67 +1,46 @@
 //! `kubectl berth`. It changes only Kubernetes objects, and reads the agents through the API server.
+//!
+//! - `commands`: one file for each command.
+//! - `view`: the cluster's objects and the agents' inventories, which most commands start from.
+//! - `clients`: requests to the API server and to the agents.
+//! - `rows` and `output`: the tables and the JSON.
+//! - `import`: taking over another provisioner's configuration and volumes.
 
-mod act;
-mod cluster;
+mod clients;
+mod commands;
+mod confirm;
 mod import;
-mod look;
+mod lookup;
 mod options;
+mod outcome;
 mod output;
-mod picture;
+mod rows;
+mod view;
 
-use std::{io, process::ExitCode};
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
 use berth_shared::text;
-use clap::{CommandFactory, Parser};
-use cluster::Cluster;
-use options::{Command, Options};
+use clap::Parser;
 
-/// How a command ended that did not fail.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Finding {
-    Fine,
-    /// It found a problem, or could not see everything.
-    Trouble,
-}
+use crate::{options::Options, outcome::Outcome};
 
-async fn run(Options { common, command }: Options) -> anyhow::Result<Finding> {
-    let cluster = async || Cluster::connect(common.clone()).await;
-    match command {
-        Command::Status => look::status::run(&cluster().await?).await,
-        Command::Pools(only) => look::pools::run(&cluster().await?, &only, false).await,
-        Command::Devices(only) => look::pools::run(&cluster().await?, &only, true).await,
-        Command::Volumes(only) => look::volumes::volumes(&cluster().await?, &only).await,
-        Command::Orphans(only) => look::volumes::orphans(&cluster().await?, &only).await,
-        Command::Wipes { only, watch } => look::wipes::run(&cluster().await?, &only, watch).await,
-        Command::Why { claim } => look::why::run(&cluster().await?, &claim).await,
-        Command::CheckUninstall => look::uninstall::run(&cluster().await?).await,
-        Command::Adopt(wish) => act::adopt::adopt(&cluster().await?, &wish, false).await,
-        Command::Undelete(wish) => act::adopt::adopt(&cluster().await?, &wish, true).await,
-        Command::Purge { volume, only, care } => act::adopt::purge(&cluster().await?, &volume, &only, care).await,
-        Command::Enrol(disk) => act::disks::enrol(&cluster().await?, &disk).await,
-        Command::Cordon(disk) => act::disks::cordon(&cluster().await?, &disk, true).await,
-        Command::Uncordon(disk) => act::disks::cordon(&cluster().await?, &disk, false).await,
-        Command::Hold { node, release, care } => act::nodes::hold(&cluster().await?, &node, !release, care).await,
-        Command::Forget { node, disk, care } => {
-            act::nodes::forget(&cluster().await?, &node, disk.as_deref(), care).await
-        }
-        Command::Import(options) => import::run(common, &options).await,
-        Command::Completion { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Options::command(), "kubectl-berth", &mut script);
-            output::raw(&String::from_utf8_lossy(&script)).map(|()| Finding::Fine)
-        }
-    }
-}
+/// The code that a shell reports for a process that SIGPIPE has ended.
+const EXIT_BROKEN_PIPE: u8 = 141;
+const EXIT_PROBLEM_FOUND: u8 = 3;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    berth_shared::tls::install_provider();
-    match run(Options::parse()).await {
-        Ok(Finding::Fine) => ExitCode::SUCCESS,
-        Ok(Finding::Trouble) => ExitCode::from(3),
-        Err(error) if error.is::<output::Closed>() => ExitCode::from(141),
+    // This fails only if a provider is installed already.
+    rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
+    match commands::run(Options::parse()).await {
+        Ok(Outcome::Success) => ExitCode::SUCCESS,
+        Ok(Outcome::ProblemFound) => ExitCode::from(EXIT_PROBLEM_FOUND),
+        Err(error) if error.is::<output::BrokenPipe>() => ExitCode::from(EXIT_BROKEN_PIPE),
         Err(error) => {
-            io::Write::flush(&mut io::stdout()).ok();
+            io::stdout().flush().ok();
             eprintln!("error: {}", text::printable(&text::chain(&*error), 4096));
             ExitCode::FAILURE
         }

@@ -1,8 +1,10 @@
-//! The command line.
+//! The command line. The doc comments in this file are the text of `--help`.
 
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::import::source::Source;
 
 /// Inspect and mend Berth's local storage
 ///
@@ -12,14 +14,14 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 #[command(name = "kubectl-berth", bin_name = "kubectl berth", version)]
 pub struct Options {
     #[command(flatten)]
-    pub common: Common,
+    pub global: GlobalOptions,
     #[command(subcommand)]
     pub command: Command,
 }
 
 #[derive(Clone, Args)]
 #[command(next_help_heading = "Global options")]
-pub struct Common {
+pub struct GlobalOptions {
     /// The kubeconfig file [default: $KUBECONFIG, or ~/.kube/config]
     #[arg(long, global = true)]
     pub kubeconfig: Option<PathBuf>,
@@ -55,17 +57,17 @@ pub enum Command {
     /// Check Berth and all its storage, and name the remedy for what is wrong
     Status,
     /// List the folders and mounted disks that hold volumes
-    Pools(Only),
+    Pools(NodeFilter),
     /// List the block devices, and why any is left alone
-    Devices(Only),
+    Devices(NodeFilter),
     /// List volumes; with --node, all that is pinned to that node
-    Volumes(Only),
+    Volumes(NodeFilter),
     /// List the volumes that hold data and have no PersistentVolume
-    Orphans(Only),
+    Orphans(NodeFilter),
     /// Show the wipes under way
     Wipes {
         #[command(flatten)]
-        only: Only,
+        filter: NodeFilter,
         /// Follow them until none is left
         #[arg(short, long)]
         watch: bool,
@@ -73,24 +75,24 @@ pub enum Command {
     /// Say for each node whether it could take a claim
     Why { claim: String },
     /// Bind an orphan, or a retained, restored or moved volume, to a claim
-    Adopt(Adoption),
+    Adopt(AdoptOptions),
     /// Take back a released volume that has not been wiped yet
-    Undelete(Adoption),
+    Undelete(AdoptOptions),
     /// Wipe an orphan
     Purge {
         volume: String,
         #[command(flatten)]
-        only: Only,
+        filter: NodeFilter,
         #[command(flatten)]
-        care: Care,
+        change: ChangeOptions,
     },
     /// Wipe a used device, so that it is offered
     #[command(alias = "enroll")]
-    Enrol(Disk),
+    Enrol(DiskOptions),
     /// Put no new volume on a pool or device
-    Cordon(Disk),
+    Cordon(DiskOptions),
     /// Undo cordon
-    Uncordon(Disk),
+    Uncordon(DiskOptions),
     /// Keep Berth from giving up a node's volumes, even if its Node is deleted
     Hold {
         node: String,
@@ -98,7 +100,7 @@ pub enum Command {
         #[arg(long)]
         release: bool,
         #[command(flatten)]
-        care: Care,
+        change: ChangeOptions,
     },
     /// Give up a dead node or disk: delete its claims, their pods and its PersistentVolumes. Nothing is wiped
     Forget {
@@ -106,31 +108,37 @@ pub enum Command {
         /// Only this pool or device, by its ID or path
         disk: Option<String>,
         #[command(flatten)]
-        care: Care,
+        change: ChangeOptions,
     },
     /// Say what would be left unfinished if Berth were uninstalled now
     CheckUninstall,
     /// Take over another provisioner's configuration and volumes, in place. It is a dry run without --apply
-    Import(Import),
+    Import(ImportOptions),
     /// Print a completion script for kubectl-berth
     Completion { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
-pub struct Only {
+pub struct NodeFilter {
     /// Only on this node
     #[arg(long)]
     pub node: Option<String>,
 }
 
-impl Only {
-    pub fn admits(&self, node: &str) -> bool {
+impl NodeFilter {
+    pub const ALL: Self = Self { node: None };
+
+    pub fn only(node: &str) -> Self {
+        Self { node: Some(node.into()) }
+    }
+
+    pub fn includes(&self, node: &str) -> bool {
         self.node.as_ref().is_none_or(|only| only == node)
     }
 }
 
 #[derive(Clone, Copy, Args)]
-pub struct Care {
+pub struct ChangeOptions {
     /// Say what would happen, and change nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -140,31 +148,31 @@ pub struct Care {
 }
 
 #[derive(Args)]
-pub struct Adoption {
+pub struct AdoptOptions {
     /// The volume or PersistentVolume, or the name of the claim that it had
     pub volume: String,
     /// The claim to bind it to [default: the one that it had]
     pub claim: Option<String>,
     #[command(flatten)]
-    pub only: Only,
+    pub filter: NodeFilter,
     /// Reserve the volume for the claim, and leave creating that to you or to a StatefulSet
     #[arg(long)]
     pub reserve: bool,
     #[command(flatten)]
-    pub care: Care,
+    pub change: ChangeOptions,
 }
 
 #[derive(Args)]
-pub struct Disk {
+pub struct DiskOptions {
     pub node: String,
     /// The pool's or device's ID or path
     pub disk: String,
     #[command(flatten)]
-    pub care: Care,
+    pub change: ChangeOptions,
 }
 
 #[derive(Args)]
-pub struct Import {
+pub struct ImportOptions {
     pub source: Source,
     /// Read the configuration from this file, in YAML or JSON, and not from the cluster
     #[arg(short = 'f', long, value_name = "FILE")]
@@ -185,16 +193,5 @@ pub struct Import {
     #[arg(long)]
     pub apply: bool,
     #[command(flatten)]
-    pub care: Care,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Source {
-    /// local-path-provisioner
-    LocalPath,
-    /// sig-storage-local-static-provisioner
-    Static,
-    /// ArangoLocalStorage
-    Arango,
+    pub change: ChangeOptions,
 }

@@ -1,4 +1,4 @@
-//! Tables, JSON and YAML. Whatever comes from the cluster is escaped before it reaches a terminal.
+//! Lines, tables, JSON and YAML. Text from the cluster is escaped before it reaches a terminal.
 
 use std::io::{self, Write};
 
@@ -8,52 +8,65 @@ use serde::Serialize;
 
 use crate::options::Format;
 
-/// The reader of standard output has gone.
+const COLUMN_GAP: usize = 3;
+
+/// The reader of standard output has closed it.
 #[derive(Debug, thiserror::Error)]
 #[error("the output is closed")]
-pub struct Closed;
+pub struct BrokenPipe;
 
-pub fn raw(text: &str) -> anyhow::Result<()> {
+pub fn print_unescaped(text: &str) -> anyhow::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(BrokenPipe.into()),
         written => Ok(written?),
     }
 }
 
-pub fn say(line: impl AsRef<str>) -> anyhow::Result<()> {
-    raw(&format!("{}\n", text::printable(line.as_ref(), 4096)))
+pub fn print_line(line: impl AsRef<str>) -> anyhow::Result<()> {
+    print_unescaped(&format!("{}\n", text::printable(line.as_ref(), 4096)))
 }
 
-/// To standard error.
-pub fn remark(line: impl AsRef<str>) {
+/// Prints to standard error.
+pub fn eprint_line(line: impl AsRef<str>) {
     eprintln!("{}", text::printable(line.as_ref(), 4096));
 }
 
+/// A cell of a table.
 pub struct Cell {
     text: String,
     colour: Option<Color>,
 }
 
-pub fn cell(text: impl ToString) -> Cell {
-    let text = text::printable(&text.to_string(), 2048);
-    Cell { text: if text.is_empty() { "-".into() } else { text }, colour: None }
-}
-
-pub fn size(bytes: impl Into<Option<u64>>) -> Cell {
-    cell(bytes.into().map(|bytes| Bytes(bytes).to_string()).unwrap_or_default())
-}
-
-pub fn yes_or_no(holds: bool) -> Cell {
-    cell(if holds { "yes" } else { "no" })
-}
-
-pub fn bar(part: u64, whole: u64) -> Cell {
-    let Some(percent) = (u128::from(part) * 100).checked_div(whole.into()) else { return cell("") };
-    let filled = usize::try_from(percent.div_ceil(10)).unwrap_or(10).min(10);
-    cell(format!("[{:.<10}] {percent:>3}%", "#".repeat(filled))).coloured((percent >= 90).then_some(Color::Yellow))
-}
-
 impl Cell {
+    /// An empty text is shown as a dash.
+    pub fn text(text: impl ToString) -> Self {
+        let text = text::printable(&text.to_string(), 2048);
+        Self { text: if text.is_empty() { "-".into() } else { text }, colour: None }
+    }
+
+    pub fn empty() -> Self {
+        Self::text("")
+    }
+
+    pub fn size(bytes: impl Into<Option<u64>>) -> Self {
+        bytes.into().map_or_else(Self::empty, |bytes| Self::text(Bytes(bytes)))
+    }
+
+    pub fn yes_or_no(is_yes: bool) -> Self {
+        Self::text(if is_yes { "yes" } else { "no" })
+    }
+
+    /// A bar and a percentage, which are yellow from 90% on.
+    pub fn bar(part: u64, whole: u64) -> Self {
+        if whole == 0 {
+            return Self::empty();
+        }
+        let percent = u128::from(part) * 100 / u128::from(whole);
+        let tenths = usize::try_from(percent.div_ceil(10)).unwrap_or(10).min(10);
+        let colour = (percent >= 90).then_some(Color::Yellow);
+        Self::text(format!("[{:.<10}] {percent:>3}%", "#".repeat(tenths))).coloured(colour)
+    }
+
     pub fn coloured(self, colour: Option<Color>) -> Self {
         Self { colour, ..self }
     }
@@ -63,55 +76,65 @@ impl Cell {
     }
 }
 
-/// Its fields are the plugin's JSON, and so part of Berth's contract.
+/// A row of a table. Its serialized fields are the plugin's JSON, and so are part of Berth's contract.
 pub trait Row: Serialize {
-    /// With their headings. One that begins with `+` is for `-o wide`.
+    /// The headings and their cells. A column whose heading begins with `+` is shown only with `-o wide`.
     fn cells(&self) -> Vec<(&'static str, Cell)>;
 }
 
-/// Returns false, and prints nothing, unless the format is JSON or YAML.
-pub fn for_programs(format: Option<Format>, value: &impl Serialize) -> anyhow::Result<bool> {
+/// Prints the value if the format is JSON or YAML. Returns whether it did.
+pub fn print_if_json_or_yaml(format: Option<Format>, value: &impl Serialize) -> anyhow::Result<bool> {
     match format {
-        Some(Format::Json) => raw(&format!("{}\n", serde_json::to_string_pretty(value)?))?,
-        Some(Format::Yaml) => raw(&serde_saphyr::to_string(value)?)?,
+        Some(Format::Json) => print_unescaped(&format!("{}\n", serde_json::to_string_pretty(value)?))?,
+        Some(Format::Yaml) => print_unescaped(&serde_saphyr::to_string(value)?)?,
         Some(Format::Wide) | None => return Ok(false),
     }
     Ok(true)
 }
 
-pub fn list(format: Option<Format>, items: &[impl Row], if_none: &str) -> anyhow::Result<()> {
+/// Prints the rows in any format. In place of an empty table, it prints `if_empty` to standard error.
+pub fn print_list(format: Option<Format>, items: &[impl Row], if_empty: &str) -> anyhow::Result<()> {
     #[derive(Serialize)]
     struct List<'a, T> {
         items: &'a [T],
     }
-    match for_programs(format, &List { items })? {
-        true => Ok(()),
-        false if items.is_empty() => {
-            remark(if_none);
-            Ok(())
-        }
-        false => table(format, items),
+    if print_if_json_or_yaml(format, &List { items })? {
+        return Ok(());
     }
+    if items.is_empty() {
+        eprint_line(if_empty);
+    }
+    print_table(format, items)
 }
 
-pub fn table(format: Option<Format>, rows: &[impl Row]) -> anyhow::Result<()> {
-    let is_shown = |(heading, _): &(&str, Cell)| format == Some(Format::Wide) || !heading.starts_with('+');
-    let headings = rows.iter().take(1).map(|row| {
-        row.cells().into_iter().filter(is_shown).map(|(heading, _)| cell(heading.trim_start_matches('+'))).collect()
-    });
-    let body = rows.iter().map(|row| row.cells().into_iter().filter(is_shown).map(|(_, cell)| cell).collect());
-    let lines: Vec<Vec<Cell>> = headings.chain(body).collect();
+/// Prints nothing if there are no rows.
+pub fn print_table(format: Option<Format>, rows: &[impl Row]) -> anyhow::Result<()> {
+    let mut lines: Vec<Vec<Cell>> = Vec::new();
+    for row in rows {
+        let mut cells = row.cells();
+        cells.retain(|(heading, _)| format == Some(Format::Wide) || !heading.starts_with('+'));
+        if lines.is_empty() {
+            lines.push(cells.iter().map(|(heading, _)| Cell::text(heading.trim_start_matches('+'))).collect());
+        }
+        lines.push(cells.into_iter().map(|(_, cell)| cell).collect());
+    }
+
     let mut widths = vec![0; lines.first().map_or(0, Vec::len)];
     for line in &lines {
-        widths.iter_mut().zip(line).for_each(|(widest, cell)| *widest = measure_text_width(&cell.text).max(*widest));
+        for (width, cell) in widths.iter_mut().zip(line) {
+            *width = measure_text_width(&cell.text).max(*width);
+        }
     }
-    lines.iter().try_for_each(|line| {
-        let padded = line.iter().zip(&widths).map(|(Cell { text, colour }, width)| {
-            let style = colour.map_or_else(Style::new, |colour| Style::new().fg(colour));
-            format!("{}{}", style.apply_to(text), " ".repeat(width + 3 - measure_text_width(text)))
-        });
-        raw(&format!("{}\n", padded.collect::<String>().trim_end()))
-    })
+    for line in &lines {
+        let mut padded = String::new();
+        for (cell, width) in line.iter().zip(&widths) {
+            let style = cell.colour.map_or_else(Style::new, |colour| Style::new().fg(colour));
+            padded += &style.apply_to(&cell.text).to_string();
+            padded += &" ".repeat(width + COLUMN_GAP - measure_text_width(&cell.text));
+        }
+        print_unescaped(&format!("{}\n", padded.trim_end()))?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -120,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_bar_is_never_longer_than_full_and_shows_any_use() {
-        let bars = [(0, 10), (1, 100), (30, 10), (1, 0)].map(|(part, whole)| bar(part, whole).text);
+        let bars = [(0, 10), (1, 100), (30, 10), (1, 0)].map(|(part, whole)| Cell::bar(part, whole).text);
         assert_eq!(bars, ["[..........]   0%", "[#.........]   1%", "[##########] 300%", "-"]);
     }
 }

@@ -1,18 +1,24 @@
-//! What the leader's tasks share.
+//! What all of the controller's tasks share.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
+use berth_core::settings::Settings;
 
-use crate::{Options, agents::Links, cache::Cache, events::Events, kubernetes::Kubernetes, metrics::Metrics};
+use crate::{
+    clients::{agent::AgentClients, kubernetes::Kubernetes},
+    clock::Clock,
+    options::Options,
+    runtime::{event_recorder::EventRecorder, metrics::Metrics, shared_state::SharedState},
+};
 
 pub struct Context {
     pub options: Options,
+    /// The part of `options` that decisions depend on.
+    pub settings: Settings,
+    pub state: Arc<SharedState>,
     pub kubernetes: Kubernetes,
-    pub cache: Arc<Cache>,
-    pub links: Links,
-    pub events: Events,
+    pub agents: AgentClients,
+    pub clock: Arc<dyn Clock>,
+    pub events: EventRecorder,
     pub metrics: Metrics,
-    /// When the next write may go that only keeps a bound PersistentVolume's annotations current.
-    pub next_refresh: Mutex<Instant>,
 }

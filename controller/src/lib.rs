@@ -1,43 +1,31 @@
-//! Berth's controller, and the types of the `LocalStorage` resource.
+//! Berth's controller: the part that does I/O. Its decisions are in the crate `berth-core`.
 //!
-//! Watches fill one in-memory `world` with trimmed objects from `model`, and wake a task for each volume, node or
-//! LocalStorage that a change concerns. Each task gathers from the world, decides with a pure function, and applies.
+//! - `runtime`: the watches that fill the cluster's state, the work queues, the reconciler of a volume, and the election.
+//! - `apply`: carrying out the decisions, one file for each feature.
+//! - `clients`: the interfaces to Kubernetes and to the agents.
+//! - `certificates`: the CA for the connections to the agents.
 
-mod agents;
-pub mod api;
-mod cache;
-mod capacity;
+mod apply;
 pub mod certificates;
+mod clients;
+mod clock;
 mod context;
 mod daemon;
-mod decode;
-mod election;
-mod events;
-mod kubernetes;
-mod ledger;
-mod life;
-mod metrics;
-mod model;
+mod durable_step;
 mod options;
-mod placement;
-mod session;
-mod storage;
-mod watches;
-mod workers;
-mod world;
+mod runtime;
 
+pub use berth_api as api;
 pub use daemon::run;
 pub use options::Options;
 
-/// What `kubectl-berth` and the benchmarks need to reach the controller's own conclusions. It is no stable interface.
+/// What Berth's own tests need. It is no stable interface.
 #[doc(hidden)]
-pub mod insight {
+pub mod testing {
     pub use crate::{
-        decode::{Decoded, Object, Unreadable, list_page},
-        events::{Notice, Reason},
-        life::obstacle,
-        model::{Agent, AgentPod, Claim, Class, Import, Ledger, Node, Phase, Pod, Pv, Reach, Site, Wish},
-        placement::{Decision, History, place, verdicts},
-        world::World,
+        clients::connector::{AgentConnector, AgentTransport, ConnectError},
+        clock::Clock,
+        daemon::run_as_leader,
+        durable_step::DurableStep,
     };
 }

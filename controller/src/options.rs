@@ -2,6 +2,7 @@
 
 use std::{num::NonZeroU32, time::Duration};
 
+use berth_core::settings::Settings;
 use berth_shared::{process::LogOptions, proto::AGENT_PORT};
 use k8s_openapi::api::core::v1::PodSpec;
 
@@ -44,4 +45,16 @@ pub struct Options {
     pub(crate) http_port: u16,
     #[command(flatten)]
     pub log: LogOptions,
+}
+
+impl Options {
+    pub(crate) fn settings(&self) -> Settings {
+        Settings {
+            namespace: self.namespace.clone(),
+            save_attempts: self.save_attempts,
+            publish_capacity: self.publish_capacity,
+            wipe_job_pod: self.wipe_job_pod.clone(),
+            offline_expansion_timeout: self.offline_expansion.then_some(self.offline_timeout),
+        }
+    }
 }

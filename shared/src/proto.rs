@@ -48,21 +48,6 @@ pub struct Space<'a> {
     pub available: Bytes,
 }
 
-impl Layout {
-    /// Whether a volume has its whole disk.
-    pub fn is_whole(self) -> bool {
-        matches!(self, Self::Dedicated | Self::Device)
-    }
-
-    /// The size that a volume gets when it asks for `size`, unless it gets a whole disk.
-    pub fn round_up(self, size: Bytes) -> Bytes {
-        match self {
-            Self::Image => Bytes(size.0.div_ceil(1 << 20).saturating_mul(1 << 20)),
-            _ => size,
-        }
-    }
-}
-
 impl Pool {
     /// Whether a new volume can be prepared here.
     pub fn takes_volumes(&self) -> bool {

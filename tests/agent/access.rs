@@ -8,21 +8,26 @@ use berth_shared::{
     tls,
 };
 use rustls::ClientConfig;
+use support::{
+    agent::{
+        inventory::{is_intact, without_usage},
+        node::TestNode,
+        requests::{MIB, NODE_NAME, pool_spec, prepare_request},
+    },
+    http::http_get,
+    process::{run, try_run},
+    runtime::block_on,
+};
 use time::OffsetDateTime;
 use tonic::Code;
 
-use crate::{
-    node::{MIB, NAME, Node, is_intact, request, spec, unmeasured},
-    support::{attempt, block_on, http_get, run},
-};
-
-fn is_served(node: &Node, config: std::sync::Arc<ClientConfig>) -> bool {
+fn is_served(node: &TestNode, config: std::sync::Arc<ClientConfig>) -> bool {
     node.connect(config).is_ok_and(|mut client| block_on(client.get_info(GetInfoRequest::default())).is_ok())
 }
 
 #[test]
 fn only_the_controllers_certificate_is_served() {
-    let node = Node::start();
+    let node = TestNode::start();
     let controller = node.credentials(Role::Controller);
     assert!(is_served(&node, controller.client().unwrap()));
 
@@ -41,7 +46,7 @@ fn only_the_controllers_certificate_is_served() {
 
 #[test]
 fn a_new_certificate_needs_no_restart() {
-    let mut node = Node::start();
+    let mut node = TestNode::start();
     node.authority = Authority::generate(OffsetDateTime::now_utc()).unwrap();
     node.install_certificate();
     assert!(is_served(&node, node.credentials(Role::Controller).client().unwrap()));
@@ -49,7 +54,7 @@ fn a_new_certificate_needs_no_restart() {
 
 #[test]
 fn people_can_look_but_not_change() {
-    let node = Node::start();
+    let node = TestNode::start();
     let pool = node.offer(&node.tmpfs("disk", 16));
     let [volume, _] = ["a", "b"].map(|claim| node.volume(&pool, claim));
     let socket = node.dir.path().join("run/agent.sock");
@@ -58,20 +63,20 @@ fn people_can_look_but_not_change() {
         let mut client = block_on(ProvisionerClient::connect(address)).unwrap();
         let one = GetInfoRequest { volume_id: volume.id.clone(), ..Default::default() };
         assert_eq!(
-            unmeasured(block_on(client.get_info(one)).unwrap().into_inner().volumes),
+            without_usage(block_on(client.get_info(one)).unwrap().into_inner().volumes),
             std::slice::from_ref(&volume)
         );
         let clean = CleanRequest {
-            node: NAME.into(),
+            node: NODE_NAME.into(),
             pool_id: pool.id.clone(),
             volume_id: volume.id.clone(),
             condition: Some(clean_request::Condition::PvUid(volume.pv_uid.clone())),
             ..Default::default()
         };
         let refusals = [
-            block_on(client.configure(ConfigureRequest { node: NAME.into(), ..Default::default() })).unwrap_err(),
-            block_on(client.prepare(request(&pool, "c", MIB))).unwrap_err(),
-            block_on(client.commit(CommitRequest { node: NAME.into(), ..Default::default() })).unwrap_err(),
+            block_on(client.configure(ConfigureRequest { node: NODE_NAME.into(), ..Default::default() })).unwrap_err(),
+            block_on(client.prepare(prepare_request(&pool, "c", MIB))).unwrap_err(),
+            block_on(client.commit(CommitRequest { node: NODE_NAME.into(), ..Default::default() })).unwrap_err(),
             block_on(client.clean(clean)).unwrap_err(),
         ];
         assert_eq!(refusals.map(|status| status.code()), [Code::PermissionDenied; 4]);
@@ -81,9 +86,9 @@ fn people_can_look_but_not_change() {
 
 #[test]
 fn a_call_that_is_meant_for_another_node_is_refused() {
-    let node = Node::start();
+    let node = TestNode::start();
     let pool = node.offer(&node.tmpfs("disk", 16));
-    let stray = PrepareRequest { node: "node-b".into(), ..request(&pool, "a", MIB) };
+    let stray = PrepareRequest { node: "node-b".into(), ..prepare_request(&pool, "a", MIB) };
     let refusal = block_on(node.client().prepare(stray)).unwrap_err();
     assert_eq!(refusal.code(), Code::FailedPrecondition);
     assert_eq!(node.sh("ls -A disk/volumes"), "");
@@ -91,12 +96,12 @@ fn a_call_that_is_meant_for_another_node_is_refused() {
 
 #[test]
 fn no_configured_path_leads_out_of_the_roots() {
-    let node = Node::start();
+    let node = TestNode::start();
     node.sh("mkdir ../outside ../root2; ln -s ../outside relative; ln -s \"$PWD/../outside\" absolute");
     let others = [node.dir.path().join("root2/pool"), "root/pool".into()];
     let paths = ["../outside", "../*", "relative", "relative/pool", "absolute/pool", "", "a/../../outside"]
         .map(|name| node.path(name));
-    let specs = paths.iter().chain(&others).map(|path| PoolSpec { require_mount: Some(false), ..spec(path) });
+    let specs = paths.iter().chain(&others).map(|path| PoolSpec { require_mount: Some(false), ..pool_spec(path) });
     let pools = node.configure(specs.collect(), &[]);
     assert_eq!(pools.iter().map(Pool::state).collect::<Vec<_>>(), [PoolState::Refused; 9], "{pools:#?}");
     assert_eq!(node.sh("find ../outside ../root2 -mindepth 1; ls"), "absolute\nrelative");
@@ -104,7 +109,7 @@ fn no_configured_path_leads_out_of_the_roots() {
 
 #[test]
 fn no_id_or_link_leads_out_of_a_pool() {
-    let node = Node::start();
+    let node = TestNode::start();
     let pool = node.offer(&node.tmpfs("disk", 16).join("pool"));
     let real = node.volume(&pool, "a");
     node.sh("cp -a disk/pool/volumes/pvc-a disk/pool2; sed -i s/pvc-a/pvc-link/ disk/pool2/record.json
@@ -114,7 +119,7 @@ fn no_id_or_link_leads_out_of_a_pool() {
     let outside = node.path("disk/pool2").display().to_string();
     for id in ["..", "../../pool2", "pvc-a/../../../pool2", &outside, "", "pvc-link"] {
         for volume in [Volume { id: id.into(), ..real.clone() }, Volume { pool_id: id.into(), ..real.clone() }] {
-            let mut prepare = request(&pool, id.trim_start_matches("pvc-"), MIB);
+            let mut prepare = prepare_request(&pool, id.trim_start_matches("pvc-"), MIB);
             (prepare.pool_id, prepare.volume_id) = (volume.pool_id.clone(), volume.id.clone());
             assert!(node.prepare(prepare).is_err(), "{id}");
             assert!(node.commit(&volume, &real.pv_uid).is_err(), "{id}");
@@ -130,7 +135,7 @@ fn no_id_or_link_leads_out_of_a_pool() {
 
 #[test]
 fn the_agent_reports_on_itself_runs_only_once_and_stops_cleanly() {
-    let mut node = Node::start();
+    let mut node = TestNode::start();
     node.volume(&node.offer(&node.tmpfs("disk", 16)), "a");
     let page = |path| http_get(("127.0.0.1", node.port + 2), path);
     assert!(page("/healthz").contains("200 OK") && page("/readyz").contains("200 OK"));
@@ -140,7 +145,7 @@ fn the_agent_reports_on_itself_runs_only_once_and_stops_cleanly() {
         metrics.lines().any(|line| line.starts_with("berth_agent_pool_allocated_bytes{") && line.ends_with(" 1048576"))
     );
     assert!(run(Command::new(node.command().get_program()).arg("--help")).contains("BERTH_HOST_ROOTS"));
-    assert!(attempt(&mut node.command()).unwrap_err().contains("another agent is running"));
+    assert!(try_run(&mut node.command()).unwrap_err().contains("another agent is running"));
 
     let _watch = block_on(node.client().watch(WatchRequest {})).unwrap();
     assert!(node.stop());

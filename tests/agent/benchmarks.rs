@@ -2,11 +2,14 @@
 //! These print their figures and judge none: `make bench`.
 
 use berth_shared::proto::{CleanPhase, Layout, PoolSpec};
-
-use crate::{
-    node::{Node, folder, reach, request, spec},
-    rack::Rack,
-    support::{median, seconds},
+use support::{
+    agent::{
+        devices::DeviceFixture,
+        inventory::volume_folder,
+        node::{TestNode, await_phase},
+        requests::{pool_spec, prepare_request},
+    },
+    timing::{median, seconds},
 };
 
 const ROUNDS: usize = 3;
@@ -19,22 +22,22 @@ fn report(what: &str, peer: &str, times: Vec<[f64; 2]>) {
 #[test]
 #[ignore = "a benchmark"]
 fn zeroing_a_full_device() {
-    let rack = Rack::new(&[1024]);
-    rack.declare(&[], &[]);
-    let device = &rack.loops[0];
+    let fixture = DeviceFixture::new(&[1024]);
+    fixture.configure_devices(&[], &[]);
+    let device = &fixture.loops[0];
     let fill = || {
         device.sh(
             "tr '\\0' x </dev/zero | dd of=$DEVICE bs=4M count=256 iflag=fullblock oflag=direct conv=fsync status=none",
         )
     };
     let round = |_| {
-        let volume = rack.occupy(0, "a");
+        let volume = fixture.marked_volume(0, "a");
         fill();
         // dd ends with an error, at the end of the device.
         let theirs = seconds(|| device.sh("dd if=/dev/zero of=$DEVICE bs=8096 2>/dev/null || sync $DEVICE"));
         assert!(device.is_zeroed());
         fill();
-        let ours = seconds(|| reach(&mut rack.clean(&volume).unwrap(), CleanPhase::Done));
+        let ours = seconds(|| await_phase(&mut fixture.clean(&volume).unwrap(), CleanPhase::Done));
         assert!(device.is_zeroed());
         [theirs, ours]
     };
@@ -44,8 +47,8 @@ fn zeroing_a_full_device() {
 #[test]
 #[ignore = "a benchmark"]
 fn deleting_many_small_files() {
-    let node = Node::start();
-    let pool = PoolSpec { require_mount: Some(false), ..spec(&node.path("pool")) };
+    let node = TestNode::start();
+    let pool = PoolSpec { require_mount: Some(false), ..pool_spec(&node.path("pool")) };
     let pool = node.configure(vec![pool], &[]).remove(0);
     let fill = |top: &std::path::Path| {
         for dir in (0..100).map(|n| top.join(n.to_string())) {
@@ -59,8 +62,8 @@ fn deleting_many_small_files() {
         let theirs = seconds(|| node.sh("rm -rf tree; sync ."));
         let volume = node.volume(&pool, "a");
         fill(volume.path.as_ref());
-        let ours = seconds(|| reach(&mut node.clean(&volume).unwrap(), CleanPhase::Done));
-        assert!(!folder(&volume).exists());
+        let ours = seconds(|| await_phase(&mut node.clean(&volume).unwrap(), CleanPhase::Done));
+        assert!(!volume_folder(&volume).exists());
         [theirs, ours]
     };
     report("Deleting 100,000 files", "rm -rf", (0..ROUNDS).map(round).collect());
@@ -69,11 +72,14 @@ fn deleting_many_small_files() {
 #[test]
 #[ignore = "a benchmark"]
 fn an_image_against_a_directory() {
-    let node = Node::start();
-    let on_root =
-        |name, layout: Layout| PoolSpec { require_mount: Some(false), layout: layout.into(), ..spec(&node.path(name)) };
+    let node = TestNode::start();
+    let on_root = |name, layout: Layout| PoolSpec {
+        require_mount: Some(false),
+        layout: layout.into(),
+        ..pool_spec(&node.path(name))
+    };
     let pools = node.configure(vec![on_root("a", Layout::Directory), on_root("b", Layout::Image)], &[]);
-    let [directory, image] = [(0, "a"), (1, "b")].map(|(n, claim)| node.sized(&pools[n], claim, 1024));
+    let [directory, image] = [(0, "a"), (1, "b")].map(|(n, claim)| node.sized_volume(&pools[n], claim, 1024));
     node.sh(&format!("mkfs.ext4 -q -E lazy_itable_init=0 {0}; mkdir mounted; mount {0} mounted", image.path));
     let places = [directory.path.as_str(), "mounted"];
     for place in places {
@@ -105,22 +111,23 @@ fn an_image_against_a_directory() {
         );
     }
     node.unmount("mounted");
-    reach(&mut node.clean(&image).unwrap(), CleanPhase::Done);
+    await_phase(&mut node.clean(&image).unwrap(), CleanPhase::Done);
 }
 
 #[test]
 #[ignore = "a benchmark"]
 fn five_thousand_volumes() {
-    let [mut empty, mut full] = [(); 2].map(|()| Node::start());
-    let on_root = |node: &Node| PoolSpec { require_mount: Some(false), ..spec(&node.path("pool")) };
+    let [mut empty, mut full] = [(); 2].map(|()| TestNode::start());
+    let on_root = |node: &TestNode| PoolSpec { require_mount: Some(false), ..pool_spec(&node.path("pool")) };
     let pools = [&empty, &full].map(|node| node.configure(vec![on_root(node)], &[]).remove(0));
     for n in 0..5000 {
-        full.commit(&full.prepare(request(&pools[1], &format!("old-{n}"), 4096)).unwrap(), "pv").unwrap();
+        full.commit(&full.prepare(prepare_request(&pools[1], &format!("old-{n}"), 4096)).unwrap(), "pv").unwrap();
     }
     let round = |n| {
         let sides = [(&empty, &pools[0]), (&full, &pools[1])];
-        let time =
-            |(node, pool): (&Node, _)| seconds(|| node.prepare(request(pool, &format!("new-{n}"), 4096)).unwrap());
+        let time = |(node, pool): (&TestNode, _)| {
+            seconds(|| node.prepare(prepare_request(pool, &format!("new-{n}"), 4096)).unwrap())
+        };
         sides.map(time)
     };
     let rounds: Vec<_> = (0..51).map(round).collect();

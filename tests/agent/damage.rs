@@ -3,21 +3,25 @@
 use std::fs;
 
 use berth_shared::proto::*;
-
-use crate::{
-    node::{MIB, Node, available_mib, declaration, request, spec},
-    rack::{Rack, is_free},
-    support::{eventually, http_get},
+use support::{
+    agent::{
+        devices::DeviceFixture,
+        inventory::{available_mib, is_free},
+        node::TestNode,
+        requests::{MIB, pool_config, pool_spec, prepare_request},
+    },
+    http::http_get,
+    wait::eventually,
 };
 
 #[test]
 fn a_pool_whose_id_is_damaged_or_gone_keeps_its_space_and_is_not_lost() {
     for damage in [": >disk/a/berth-pool.json", "rm disk/a/berth-pool.json"] {
-        let mut node = Node::start();
+        let mut node = TestNode::start();
         let disk = node.tmpfs("disk", 100);
-        let specs = vec![spec(&disk.join("a")), spec(&disk.join("b"))];
+        let specs = vec![pool_spec(&disk.join("a")), pool_spec(&disk.join("b"))];
         let pools = node.configure(specs.clone(), &[]);
-        node.sized(&pools[0], "a", 80);
+        node.sized_volume(&pools[0], "a", 80);
         node.sh(&format!("cp disk/a/berth-pool.json id; {damage}"));
         // Declared and named, declared with an orphan, and only remembered.
         for (specs, named) in [(&specs[..], &[&pools[0]][..]), (&specs[..], &[]), (&specs[1..], &[])] {
@@ -26,7 +30,7 @@ fn a_pool_whose_id_is_damaged_or_gone_keeps_its_space_and_is_not_lost() {
                 let now = node.configure(specs.to_vec(), named);
                 assert!(!matches!(now[0].state(), PoolState::Ready | PoolState::Missing), "{damage}: {now:?}");
                 assert_eq!(available_mib(&now[1]), 19, "{damage}: {now:?}");
-                assert!(node.prepare(request(&pools[1], "b", 80 * MIB)).is_err());
+                assert!(node.prepare(prepare_request(&pools[1], "b", 80 * MIB)).is_err());
             }
         }
         node.sh("cp id disk/a/berth-pool.json");
@@ -37,26 +41,27 @@ fn a_pool_whose_id_is_damaged_or_gone_keeps_its_space_and_is_not_lost() {
 
 #[test]
 fn a_record_that_does_not_show_its_size_stops_all_promises_until_the_size_is_known() {
-    let mut node = Node::start();
-    let specs = vec![spec(&node.tmpfs("disk", 100))];
+    let mut node = TestNode::start();
+    let specs = vec![pool_spec(&node.tmpfs("disk", 100))];
     let pool = node.configure(specs.clone(), &[]).remove(0);
-    node.sized(&pool, "a", 80);
+    node.sized_volume(&pool, "a", 80);
     node.sh(": >disk/volumes/pvc-a/record.json");
     node.restart();
     let blocked = node.configure(specs.clone(), &[]).remove(0);
     assert!(blocked.problem.contains("pvc-a") && available_mib(&blocked) == 0, "{blocked:?}");
-    assert!(node.prepare(request(&pool, "b", MIB)).unwrap_err().message().contains("pvc-a"));
+    assert!(node.prepare(prepare_request(&pool, "b", MIB)).unwrap_err().message().contains("pvc-a"));
 
     let frozen_sizes = [("pvc-a".into(), 80 * MIB)].into();
-    let told = node.send(ConfigureRequest { frozen_sizes, ..declaration(specs, &[]) }).pools.remove(0);
+    let told = node.send(ConfigureRequest { frozen_sizes, ..pool_config(specs, &[]) }).pools.remove(0);
     assert_eq!((told.problem.as_str(), available_mib(&told)), ("", 19));
 }
 
 #[test]
 fn a_declaration_that_is_too_long_or_has_an_unknown_layout_costs_only_those_entries() {
-    let node = Node::start();
-    let mut specs = vec![spec(&node.tmpfs("disk", 16)), PoolSpec { layout: 99, ..spec(&node.tmpfs("newer", 16)) }];
-    specs.extend((0..1024).map(|n| spec(&node.path(&format!("none/{n}/*")))));
+    let node = TestNode::start();
+    let mut specs =
+        vec![pool_spec(&node.tmpfs("disk", 16)), PoolSpec { layout: 99, ..pool_spec(&node.tmpfs("newer", 16)) }];
+    specs.extend((0..1024).map(|n| pool_spec(&node.path(&format!("none/{n}/*")))));
     let pools = node.configure(specs, &[]);
     let having = |words| pools.iter().filter(|pool| pool.problem.contains(words)).count();
     assert_eq!((having("at most 1024"), having("unknown"), node.sh("ls -A newer").as_str()), (2, 1, ""));
@@ -65,9 +70,9 @@ fn a_declaration_that_is_too_long_or_has_an_unknown_layout_costs_only_those_entr
 
 #[test]
 fn with_a_garbled_certificate_the_agent_makes_its_links_and_says_why_it_is_not_ready() {
-    let mut node = Node::start();
-    let images = PoolSpec { layout: Layout::Image.into(), ..spec(&node.tmpfs("disk", 16)) };
-    let volume = node.sized(&node.configure(vec![images], &[])[0], "a", 1);
+    let mut node = TestNode::start();
+    let images = PoolSpec { layout: Layout::Image.into(), ..pool_spec(&node.tmpfs("disk", 16)) };
+    let volume = node.sized_volume(&node.configure(vec![images], &[])[0], "a", 1);
     node.kill();
     node.sh("echo garbage >../tls/tls.crt; rm -r ../run");
     node.spawn();
@@ -79,23 +84,23 @@ fn with_a_garbled_certificate_the_agent_makes_its_links_and_says_why_it_is_not_r
 
 #[test]
 fn a_device_whose_recorded_identifiers_differ_or_cannot_be_read_is_neither_linked_nor_wiped() {
-    let mut rack = Rack::new(&[4]);
-    rack.declare(&[], &[]);
-    let volume = rack.occupy(0, "a");
+    let mut fixture = DeviceFixture::new(&[4]);
+    fixture.configure_devices(&[], &[]);
+    let volume = fixture.marked_volume(0, "a");
     let file = format!("../state/devices/{}/identifiers.json", volume.pool_id);
     for (damage, words) in [
         (r#"sed -i 's/"loop"/"serial": "other", "loop"/'"#, "its serial is none and not other"),
         ("truncate -s 5", "damaged"),
     ] {
-        rack.node.kill();
-        rack.sh(&format!("{damage} {file}"));
-        rack.node.restart();
-        let devices = rack.declare(&[&volume], &[]);
+        fixture.node.kill();
+        fixture.sh(&format!("{damage} {file}"));
+        fixture.node.restart();
+        let devices = fixture.configure_devices(&[&volume], &[]);
         assert!(devices.iter().all(|device| device.problem.contains(words) && !is_free(device)), "{devices:?}");
-        assert!(rack.clean(&volume).is_err() && fs::read_link(&volume.path).is_err());
-        assert_eq!(rack.loops[0].markers(), 3);
+        assert!(fixture.clean(&volume).is_err() && fs::read_link(&volume.path).is_err());
+        assert_eq!(fixture.loops[0].markers(), 3);
     }
-    rack.sh(&format!("rm {file}"));
+    fixture.sh(&format!("rm {file}"));
     eventually("it is linked again", || std::path::Path::new(&volume.path).exists());
-    assert!(rack.sh(&format!("cat {file}")).contains("\"loop\""));
+    assert!(fixture.sh(&format!("cat {file}")).contains("\"loop\""));
 }

@@ -3,13 +3,18 @@
 use std::{fs, os::unix::fs::OpenOptionsExt, path::Path};
 
 use berth_shared::proto::{clean_request::Condition, *};
-use tonic::Code;
-
-use crate::{
-    node::{MIB, NAME, Node, reach, request, spec},
-    rack::{Rack, is_free},
-    support::{block_on, eventually},
+use support::{
+    agent::{
+        devices::DeviceFixture,
+        inventory::is_free,
+        node::{TestNode, await_phase},
+        requests::{MIB, NODE_NAME, pool_spec, prepare_request},
+    },
+    loop_device::LoopDevice,
+    runtime::block_on,
+    wait::eventually,
 };
+use tonic::Code;
 
 const O_EXCL: i32 = 0o200;
 
@@ -19,35 +24,38 @@ fn token(device: &Pool) -> String {
 
 #[test]
 fn a_device_goes_whole_to_one_volume_however_many_links_it_has() {
-    let rack = Rack::new(&[16]);
-    rack.link("alias", &rack.loops[0].node);
-    rack.link("file", "/etc/hostname");
-    let devices = rack.declare(&[], &[]);
+    let fixture = DeviceFixture::new(&[16]);
+    fixture.link("alias", &fixture.loops[0].node);
+    fixture.link("file", "/etc/hostname");
+    let devices = fixture.configure_devices(&[], &[]);
     assert_eq!(devices.len(), 1);
-    assert_eq!(rack.prepare(request(&devices[0], "a", 17 * MIB)).unwrap_err().code(), Code::ResourceExhausted);
+    assert_eq!(
+        fixture.prepare(prepare_request(&devices[0], "a", 17 * MIB)).unwrap_err().code(),
+        Code::ResourceExhausted
+    );
 
-    let volume = rack.prepare(request(&devices[0], "a", MIB)).unwrap();
+    let volume = fixture.prepare(prepare_request(&devices[0], "a", MIB)).unwrap();
     assert_eq!(volume.size_bytes, 16 * MIB);
     assert!(fs::read_link(&volume.path).is_err());
-    assert_eq!(rack.prepare(request(&devices[0], "b", MIB)).unwrap_err().code(), Code::ResourceExhausted);
-    reach(&mut rack.clean_if(&volume, Some(Condition::OnlyIfUncommitted(true))).unwrap(), CleanPhase::Done);
-    assert_eq!(fs::read_link(rack.occupy(0, "b").path).unwrap(), Path::new(&rack.loops[0].node));
+    assert_eq!(fixture.prepare(prepare_request(&devices[0], "b", MIB)).unwrap_err().code(), Code::ResourceExhausted);
+    await_phase(&mut fixture.clean_if(&volume, Some(Condition::OnlyIfUncommitted(true))).unwrap(), CleanPhase::Done);
+    assert_eq!(fs::read_link(fixture.marked_volume(0, "b").path).unwrap(), Path::new(&fixture.loops[0].node));
 }
 
 #[test]
 fn a_device_that_is_used_in_any_way_is_left_alone() {
-    let rack = Rack::new(&[16; 6]);
-    let [formatted, partitioned, mounted, stacked, claimed, read_only] = &rack.loops[..] else { panic!() };
+    let fixture = DeviceFixture::new(&[16; 6]);
+    let [formatted, partitioned, mounted, stacked, claimed, read_only] = &fixture.loops[..] else { panic!() };
     formatted.sh("mkfs.ext4 -q $DEVICE");
     partitioned.sh("addpart $DEVICE 1 2048 2048");
-    rack.sh(&format!("touch ../raw; mount --bind {} ../raw", mounted.node));
+    fixture.sh(&format!("touch ../raw; mount --bind {} ../raw", mounted.node));
     stacked.sh("losetup --find $DEVICE");
     let _claim = fs::OpenOptions::new().read(true).custom_flags(O_EXCL).open(&claimed.node).unwrap();
     read_only.detach();
-    let read_only = rack.sh(&format!("losetup --find --show --read-only {}", read_only.file.display()));
-    rack.sh(&format!("ln -sf {read_only} links/5"));
+    let read_only = fixture.sh(&format!("losetup --find --show --read-only {}", read_only.file.display()));
+    fixture.sh(&format!("ln -sf {read_only} links/5"));
 
-    let devices = rack.declare(&[], &[]);
+    let devices = fixture.configure_devices(&[], &[]);
     for (device, words) in devices.iter().zip([
         "signature of ext4",
         "partitions",
@@ -57,10 +65,10 @@ fn a_device_that_is_used_in_any_way_is_left_alone() {
         "read-only",
     ]) {
         assert!(device.problem.contains(words), "{device:?}");
-        assert_eq!(rack.prepare(request(device, "a", MIB)).unwrap_err().code(), Code::FailedPrecondition);
+        assert_eq!(fixture.prepare(prepare_request(device, "a", MIB)).unwrap_err().code(), Code::FailedPrecondition);
         let volume =
             Volume { id: "pvc-a".into(), pool_id: device.id.clone(), pv_uid: "pv".into(), ..Default::default() };
-        assert_eq!(rack.clean(&volume).unwrap_err().code(), Code::FailedPrecondition);
+        assert_eq!(fixture.clean(&volume).unwrap_err().code(), Code::FailedPrecondition);
     }
     assert_eq!(devices.len(), 6);
     assert!(devices[2..].iter().all(|device| token(device).is_empty()), "what is in use cannot be enrolled");
@@ -68,155 +76,158 @@ fn a_device_that_is_used_in_any_way_is_left_alone() {
 
 #[test]
 fn a_failed_probe_never_means_blank() {
-    let mut node = Node::start();
+    let mut node = TestNode::start();
     node.sh("mkdir ../bin; printf '#!/bin/sh\\nexit 1\\n' >../bin/wipefs; chmod +x ../bin/wipefs");
     node.environment.push(("PATH", node.dir.path().join("bin").display().to_string()));
     node.restart();
-    let rack = Rack::on(node, &[16]);
-    let device = rack.declare(&[], &[]).remove(0);
+    let fixture = DeviceFixture::on(node, &[16]);
+    let device = fixture.configure_devices(&[], &[]).remove(0);
     assert!(device.problem.contains("cannot be probed") && !is_free(&device), "{device:?}");
 }
 
 #[test]
 fn a_device_that_was_taken_into_use_since_the_last_survey_is_not_handed_out() {
-    let rack = Rack::new(&[16]);
-    let device = rack.declare(&[], &[]).remove(0);
+    let fixture = DeviceFixture::new(&[16]);
+    let device = fixture.configure_devices(&[], &[]).remove(0);
     // Writing to the file is a change that the kernel does not announce.
-    rack.sh(&format!("mkfs.ext4 -q {}", rack.loops[0].file.display()));
-    assert!(rack.prepare(request(&device, "a", MIB)).unwrap_err().message().contains("ext4"));
-    assert_eq!(rack.info().volumes, []);
+    fixture.sh(&format!("mkfs.ext4 -q {}", fixture.loops[0].file.display()));
+    assert!(fixture.prepare(prepare_request(&device, "a", MIB)).unwrap_err().message().contains("ext4"));
+    assert_eq!(fixture.info().volumes, []);
 }
 
 #[test]
 fn enrolling_wipes_a_used_device_once() {
-    let rack = Rack::new(&[16]);
-    let format = || rack.sh(&format!("dd if=../image of={} conv=fsync status=none", rack.loops[0].node));
-    rack.sh("truncate -s 16M ../image; mkfs.ext4 -q ../image");
+    let fixture = DeviceFixture::new(&[16]);
+    let format = || fixture.sh(&format!("dd if=../image of={} conv=fsync status=none", fixture.loops[0].node));
+    fixture.sh("truncate -s 16M ../image; mkfs.ext4 -q ../image");
     format();
-    let first = token(&rack.declare(&[], &["wrong"])[0]);
-    rack.declare(&[], &[&first]);
-    rack.await_free(0);
-    assert!(rack.loops[0].is_zeroed());
+    let first = token(&fixture.configure_devices(&[], &["wrong"])[0]);
+    fixture.configure_devices(&[], &[&first]);
+    fixture.await_free(0);
+    assert!(fixture.loops[0].is_zeroed());
 
     // The annotation is still there when the same content comes back.
     format();
-    let device = rack.declare(&[], &[&first]).remove(0);
+    let device = fixture.configure_devices(&[], &[&first]).remove(0);
     assert!(device.state() == PoolState::LeftAlone && token(&device) != first, "{device:?}");
-    assert_eq!(rack.declare(&[], &[&first]).remove(0), device);
+    assert_eq!(fixture.configure_devices(&[], &[&first]).remove(0), device);
 }
 
 #[test]
 fn a_link_follows_its_device_to_a_new_name_with_no_controller() {
-    let mut rack = Rack::new(&[16, 16]);
-    rack.declare(&[], &[]);
-    let volume = rack.occupy(0, "a");
-    rack.sh("rm links/*");
-    rack.loops[0].detach();
+    let mut fixture = DeviceFixture::new(&[16, 16]);
+    fixture.configure_devices(&[], &[]);
+    let volume = fixture.marked_volume(0, "a");
+    fixture.sh("rm links/*");
+    fixture.loops[0].detach();
     eventually("the link is removed", || fs::read_link(&volume.path).is_err());
-    assert_eq!(rack.clean(&volume).unwrap_err().code(), Code::FailedPrecondition);
+    assert_eq!(fixture.clean(&volume).unwrap_err().code(), Code::FailedPrecondition);
 
-    rack.node.kill();
-    let _usurper = crate::loops::Loop::new(&rack.dir.path().join("usurper"), 16);
-    rack.loops[0].attach("--find");
-    rack.node.restart();
-    assert_eq!(fs::read_link(&volume.path).unwrap(), Path::new(&rack.loops[0].node));
-    assert_eq!(rack.loops[0].markers(), 3);
+    fixture.node.kill();
+    let _usurper = LoopDevice::new(&fixture.dir.path().join("usurper"), 16);
+    fixture.loops[0].attach("--find");
+    fixture.node.restart();
+    assert_eq!(fs::read_link(&volume.path).unwrap(), Path::new(&fixture.loops[0].node));
+    assert_eq!(fixture.loops[0].markers(), 3);
 }
 
 #[test]
 fn with_its_state_erased_the_agent_believes_one_pv_and_no_more() {
-    let mut rack = Rack::new(&[16, 16]);
-    rack.declare(&[], &[]);
-    let [clear, disputed] = [(0, "a"), (1, "b")].map(|(n, claim)| rack.occupy(n, claim));
-    rack.node.kill();
-    rack.sh("rm -r ../state ../run");
-    rack.node.restart();
-    assert_eq!(rack.info().devices, []);
-    assert_eq!(rack.clean(&clear).unwrap_err().code(), Code::FailedPrecondition);
+    let mut fixture = DeviceFixture::new(&[16, 16]);
+    fixture.configure_devices(&[], &[]);
+    let [clear, disputed] = [(0, "a"), (1, "b")].map(|(n, claim)| fixture.marked_volume(n, claim));
+    fixture.node.kill();
+    fixture.sh("rm -r ../state ../run");
+    fixture.node.restart();
+    assert_eq!(fixture.info().devices, []);
+    assert_eq!(fixture.clean(&clear).unwrap_err().code(), Code::FailedPrecondition);
 
     let rival = Volume { id: "pvc-c".into(), ..disputed.clone() };
-    let devices = rack.declare(&[&clear, &disputed, &rival], &[]);
+    let devices = fixture.configure_devices(&[&clear, &disputed, &rival], &[]);
     assert!(!devices.iter().any(is_free), "{devices:?}");
-    assert_eq!(rack.info().volumes, std::slice::from_ref(&clear));
+    assert_eq!(fixture.info().volumes, std::slice::from_ref(&clear));
     assert!(fs::read_link(&clear.path).is_ok());
-    assert_eq!(rack.clean(&disputed).unwrap_err().code(), Code::FailedPrecondition);
-    assert_eq!(rack.loops.iter().map(|device| device.markers()).collect::<Vec<_>>(), [3, 3]);
+    assert_eq!(fixture.clean(&disputed).unwrap_err().code(), Code::FailedPrecondition);
+    assert_eq!(fixture.loops.iter().map(|device| device.markers()).collect::<Vec<_>>(), [3, 3]);
 
-    reach(&mut rack.clean(&clear).unwrap(), CleanPhase::Done);
-    assert!(!is_free(&rack.declare(&[&clear], &[])[0]), "its PV still names it");
-    assert!(rack.info().volumes.is_empty() && rack.loops[0].is_zeroed());
+    await_phase(&mut fixture.clean(&clear).unwrap(), CleanPhase::Done);
+    assert!(!is_free(&fixture.configure_devices(&[&clear], &[])[0]), "its PV still names it");
+    assert!(fixture.info().volumes.is_empty() && fixture.loops[0].is_zeroed());
 }
 
 #[test]
 fn a_wipe_that_is_asked_for_again_leaves_the_next_tenant_alone() {
-    let rack = Rack::new(&[16]);
-    rack.declare(&[], &[]);
-    let old = rack.occupy(0, "a");
-    reach(&mut rack.clean(&old).unwrap(), CleanPhase::Done);
-    let new = rack.occupy(0, "b");
-    rack.declare(&[&old, &new], &[]);
-    reach(&mut rack.clean(&old).unwrap(), CleanPhase::Done);
-    assert!(rack.loops[0].markers() == 3 && fs::read_link(&new.path).is_ok());
+    let fixture = DeviceFixture::new(&[16]);
+    fixture.configure_devices(&[], &[]);
+    let old = fixture.marked_volume(0, "a");
+    await_phase(&mut fixture.clean(&old).unwrap(), CleanPhase::Done);
+    let new = fixture.marked_volume(0, "b");
+    fixture.configure_devices(&[&old, &new], &[]);
+    await_phase(&mut fixture.clean(&old).unwrap(), CleanPhase::Done);
+    assert!(fixture.loops[0].markers() == 3 && fs::read_link(&new.path).is_ok());
 }
 
 #[test]
 fn a_partition_is_a_device_unless_it_is_a_tenants() {
-    let rack = Rack::new(&[16, 16]);
-    rack.loops[0].partition();
-    rack.link("0p1", &format!("{}p1", rack.loops[0].node));
-    let devices = rack.declare(&[], &[]);
+    let fixture = DeviceFixture::new(&[16, 16]);
+    fixture.loops[0].partition();
+    fixture.link("0p1", &format!("{}p1", fixture.loops[0].node));
+    let devices = fixture.configure_devices(&[], &[]);
     assert!(
         is_free(&devices[1]) && devices[1].device.as_ref().unwrap().identity.starts_with("partuuid:"),
         "{devices:?}"
     );
     let parents_token = token(&devices[0]);
-    let on_partition = rack.commit(&rack.prepare(request(&devices[1], "a", MIB)).unwrap(), "pv").unwrap();
+    let on_partition = fixture.commit(&fixture.prepare(prepare_request(&devices[1], "a", MIB)).unwrap(), "pv").unwrap();
     assert_eq!(on_partition.size_bytes, 8 * MIB);
-    assert!(rack.declare(&[], &[&parents_token])[0].problem.contains("contains a device"));
+    assert!(fixture.configure_devices(&[], &[&parents_token])[0].problem.contains("contains a device"));
 
-    let whole = rack.commit(&rack.prepare(request(&devices[2], "b", MIB)).unwrap(), "pv").unwrap();
-    rack.loops[1].partition();
-    let inner = format!("{}p1", rack.loops[1].node);
-    rack.link("1p1", &inner);
-    assert!(rack.declare(&[], &[])[3].problem.contains("lies within a device"));
-    rack.sh(&format!("mkfs.ext4 -q {inner}; mkdir inner; mount {inner} inner"));
+    let whole = fixture.commit(&fixture.prepare(prepare_request(&devices[2], "b", MIB)).unwrap(), "pv").unwrap();
+    fixture.loops[1].partition();
+    let inner = format!("{}p1", fixture.loops[1].node);
+    fixture.link("1p1", &inner);
+    assert!(fixture.configure_devices(&[], &[])[3].problem.contains("lies within a device"));
+    fixture.sh(&format!("mkfs.ext4 -q {inner}; mkdir inner; mount {inner} inner"));
     assert!(
-        rack.configure(vec![spec(&rack.path("inner"))], &[])[0].problem.contains("on a device that holds a volume")
+        fixture.configure(vec![pool_spec(&fixture.path("inner"))], &[])[0]
+            .problem
+            .contains("on a device that holds a volume")
     );
 
-    let mut wipe = rack.clean(&whole).unwrap();
-    assert!(reach(&mut wipe, CleanPhase::Waiting).detail.contains("inner"));
+    let mut wipe = fixture.clean(&whole).unwrap();
+    assert!(await_phase(&mut wipe, CleanPhase::Waiting).detail.contains("inner"));
     assert!(fs::read_link(&whole.path).is_err());
-    rack.unmount("inner");
-    reach(&mut wipe, CleanPhase::Done);
-    assert!(rack.loops[1].is_zeroed() && !Path::new(&inner).exists());
+    fixture.unmount("inner");
+    await_phase(&mut wipe, CleanPhase::Done);
+    assert!(fixture.loops[1].is_zeroed() && !Path::new(&inner).exists());
 }
 
 #[test]
 fn no_glob_leads_to_a_device_outside_the_roots() {
-    let rack = Rack::new(&[16]);
-    rack.sh("mkdir ../outside; cp -P links/0 ../outside; ln -s ../outside escape");
+    let fixture = DeviceFixture::new(&[16]);
+    fixture.sh("mkdir ../outside; cp -P links/0 ../outside; ln -s ../outside escape");
     let outside = [
-        rack.loops[0].node.clone().into(),
-        rack.dir.path().join("outside/*"),
-        rack.path("../outside/*"),
-        rack.path("escape/*"),
+        fixture.loops[0].node.clone().into(),
+        fixture.dir.path().join("outside/*"),
+        fixture.path("../outside/*"),
+        fixture.path("escape/*"),
     ];
     let devices = outside
         .map(|path| DeviceSpec { storage: "raw".into(), path: path.display().to_string(), cleanup: None })
         .into();
-    block_on(rack.client().configure(ConfigureRequest { node: NAME.into(), devices, ..Default::default() })).unwrap();
-    let devices = rack.info().devices;
+    block_on(fixture.client().configure(ConfigureRequest { node: NODE_NAME.into(), devices, ..Default::default() }))
+        .unwrap();
+    let devices = fixture.info().devices;
     assert!(devices.len() == 4 && devices.iter().all(|device| device.device.is_none()), "{devices:?}");
 }
 
 #[test]
 fn a_dedicated_disk_goes_whole_to_one_volume_and_shares_its_filesystem_with_no_pool() {
-    let node = Node::start();
+    let node = TestNode::start();
     let disk = node.tmpfs("disk", 32);
-    let dedicated = |path: &Path| PoolSpec { layout: Layout::Dedicated.into(), ..spec(path) };
+    let dedicated = |path: &Path| PoolSpec { layout: Layout::Dedicated.into(), ..pool_spec(path) };
     let pools = node.configure(
-        vec![dedicated(&disk), spec(&disk.join("other")), dedicated(&node.tmpfs("part", 8).join("sub"))],
+        vec![dedicated(&disk), pool_spec(&disk.join("other")), dedicated(&node.tmpfs("part", 8).join("sub"))],
         &[],
     );
     assert_eq!(
@@ -225,43 +236,42 @@ fn a_dedicated_disk_goes_whole_to_one_volume_and_shares_its_filesystem_with_no_p
     );
     let volume = node.volume(&pools[0], "a");
     assert_eq!(volume.size_bytes / MIB, 31);
-    assert_eq!(node.prepare(request(&pools[0], "b", 1)).unwrap_err().code(), Code::ResourceExhausted);
+    assert_eq!(node.prepare(prepare_request(&pools[0], "b", 1)).unwrap_err().code(), Code::ResourceExhausted);
 
-    let shared = node.configure(vec![PoolSpec { overcommit_percent: Some(500), ..spec(&disk) }], &[]).remove(0);
-    assert_eq!(node.prepare(request(&shared, "b", 1)).unwrap_err().code(), Code::ResourceExhausted);
+    let shared = node.configure(vec![PoolSpec { overcommit_percent: Some(500), ..pool_spec(&disk) }], &[]).remove(0);
+    assert_eq!(node.prepare(prepare_request(&shared, "b", 1)).unwrap_err().code(), Code::ResourceExhausted);
     node.wipe(&volume);
-    node.prepare(request(&shared, "b", 1)).unwrap();
+    node.prepare(prepare_request(&shared, "b", 1)).unwrap();
 }
 
 #[test]
 fn after_a_reinstall_raw_data_is_not_taken_for_blank_and_old_tokens_are_void() {
-    let mut rack = Rack::new(&[16, 16]);
-    rack.declare(&[], &[]);
-    let [_, restored] = [(0, "orphan"), (1, "b")].map(|(n, claim)| rack.occupy(n, claim));
+    let mut fixture = DeviceFixture::new(&[16, 16]);
+    fixture.configure_devices(&[], &[]);
+    let [_, restored] = [(0, "orphan"), (1, "b")].map(|(n, claim)| fixture.marked_volume(n, claim));
     let unbound = Volume { pv_uid: String::new(), ..restored.clone() };
     let mut tokens = vec![String::new()];
     for _ in 0..2 {
-        rack.node.kill();
-        rack.sh("rm -r ../state");
-        rack.node.restart();
-        let orphan = rack.declare(&[&unbound], &[tokens.last().unwrap()]).remove(0);
+        fixture.node.kill();
+        fixture.sh("rm -r ../state");
+        fixture.node.restart();
+        let orphan = fixture.configure_devices(&[&unbound], &[tokens.last().unwrap()]).remove(0);
         assert!(orphan.problem.contains("holds data") && !tokens.contains(&token(&orphan)), "{orphan:?}");
         tokens.push(token(&orphan));
-        assert_eq!(rack.clean(&restored).unwrap_err().code(), Code::FailedPrecondition);
+        assert_eq!(fixture.clean(&restored).unwrap_err().code(), Code::FailedPrecondition);
     }
-    assert!(rack.loops.iter().all(|device| device.markers() == 3));
+    assert!(fixture.loops.iter().all(|device| device.markers() == 3));
 }
 
 #[test]
 fn a_record_is_void_once_another_node_has_used_the_device() {
-    let rack = Rack::new(&[16]);
-    rack.declare(&[], &[]);
-    let old = rack.occupy(0, "a");
+    let fixture = DeviceFixture::new(&[16]);
+    fixture.configure_devices(&[], &[]);
+    let old = fixture.marked_volume(0, "a");
     let elsewhere = vec![ExpectedDevice { id: old.pool_id.clone(), same_disk: true, ..Default::default() }];
-    let request =
-        ConfigureRequest { node: crate::node::NAME.into(), expected_devices: elsewhere, ..Default::default() };
-    crate::support::block_on(rack.client().configure(request)).unwrap();
-    assert_eq!(rack.volumes(), []);
-    assert_eq!(rack.declare(&[], &[])[0].state(), PoolState::LeftAlone);
-    assert!(rack.clean(&old).is_err() && rack.loops[0].markers() == 3);
+    let request = ConfigureRequest { node: NODE_NAME.into(), expected_devices: elsewhere, ..Default::default() };
+    block_on(fixture.client().configure(request)).unwrap();
+    assert_eq!(fixture.volumes(), []);
+    assert_eq!(fixture.configure_devices(&[], &[])[0].state(), PoolState::LeftAlone);
+    assert!(fixture.clean(&old).is_err() && fixture.loops[0].markers() == 3);
 }

@@ -3,22 +3,26 @@
 use std::{fs, path::Path, process::Command, thread};
 
 use berth_shared::proto::*;
+use support::{
+    agent::{
+        inventory::is_intact,
+        node::{TestNode, await_phase},
+        requests::{MIB, pool_spec, prepare_request},
+    },
+    process::harness_variable,
+    wait::{eventually, until},
+};
 use tonic::Code;
 
-use crate::{
-    node::{MIB, Node, is_intact, reach, request, spec},
-    support::{eventually, from_harness, until},
-};
-
 /// The pool that is to hang, and a healthy one.
-fn two_pools(node: &Node) -> [Pool; 2] {
-    let specs = vec![spec(&node.disk("hung", "ext4", 128)), spec(&node.tmpfs("well", 32))];
+fn two_pools(node: &TestNode) -> [Pool; 2] {
+    let specs = vec![pool_spec(&node.disk("hung", "ext4", 128)), pool_spec(&node.tmpfs("well", 32))];
     node.configure(specs, &[]).try_into().unwrap()
 }
 
 #[test]
 fn calls_to_a_frozen_disk_are_bounded_fail_and_do_nothing_after_the_thaw() {
-    let node = Node::start();
+    let node = TestNode::start();
     let [hung, well] = two_pools(&node);
     let volumes: Vec<_> = (0..60).map(|n| node.volume(&hung, &format!("v{n}"))).collect();
     let frozen = node.freeze("hung");
@@ -34,9 +38,9 @@ fn calls_to_a_frozen_disk_are_bounded_fail_and_do_nothing_after_the_thaw() {
     assert_eq!(node.await_pool(PoolState::Hung).id, hung.id);
     assert!(node.threads() < 40, "{} threads", node.threads());
     assert!(node.metrics().lines().any(|line| line.starts_with("berth_agent_pool_hung{") && line.ends_with(" 1")));
-    assert_eq!(node.prepare(request(&hung, "new", MIB)).unwrap_err().code(), Code::FailedPrecondition);
+    assert_eq!(node.prepare(prepare_request(&hung, "new", MIB)).unwrap_err().code(), Code::FailedPrecondition);
 
-    let measured = node.sized(&well, "measured", 8);
+    let measured = node.sized_volume(&well, "measured", 8);
     node.sh("head -c 4M /dev/zero >well/volumes/pvc-measured/data/file");
     let used = || node.info().volumes.into_iter().find(|volume| volume.id == measured.id).unwrap().used_bytes;
     until("the healthy disk is measured", used, |used| *used >= Some(4 * MIB));
@@ -49,7 +53,7 @@ fn calls_to_a_frozen_disk_are_bounded_fail_and_do_nothing_after_the_thaw() {
 
 #[test]
 fn a_device_that_hangs_under_its_filesystem_is_reported_with_no_call_and_recovers() {
-    let node = Node::start();
+    let node = TestNode::start();
     node.disk("under", "ext4", 64);
     node.sh(
         "truncate -s 32M under/disk.img; mkfs.ext4 -q under/disk.img; mkdir disk; mount -o loop under/disk.img disk",
@@ -67,7 +71,7 @@ fn a_device_that_hangs_under_its_filesystem_is_reported_with_no_call_and_recover
 
 #[test]
 fn an_agent_that_is_stuck_on_a_disk_serves_the_others_until_it_can_stop() {
-    let mut node = Node::start();
+    let mut node = TestNode::start();
     let [_, well] = two_pools(&node);
     let frozen = node.freeze("hung");
     node.await_pool(PoolState::Hung);
@@ -79,7 +83,7 @@ fn an_agent_that_is_stuck_on_a_disk_serves_the_others_until_it_can_stop() {
 
 #[test]
 fn a_stop_waits_for_resize2fs_and_starts_no_other() {
-    let mut node = Node::start();
+    let mut node = TestNode::start();
     let (programs, real) = (node.path("bin").display().to_string(), node.sh("command -v resize2fs"));
     node.sh("mkdir bin; mkfifo bin/go");
     fs::write(
@@ -88,11 +92,12 @@ fn a_stop_waits_for_resize2fs_and_starts_no_other() {
     )
     .unwrap();
     node.sh("chmod +x bin/resize2fs");
-    node.environment.push(("PATH", format!("{programs}:{}", from_harness("PATH"))));
+    node.environment.push(("PATH", format!("{programs}:{}", harness_variable("PATH"))));
     node.restart();
-    let pool =
-        node.configure(vec![PoolSpec { layout: Layout::Image.into(), ..spec(&node.tmpfs("disk", 64)) }], &[]).remove(0);
-    let [growing, other] = ["a", "b"].map(|claim| node.sized(&pool, claim, 8));
+    let pool = node
+        .configure(vec![PoolSpec { layout: Layout::Image.into(), ..pool_spec(&node.tmpfs("disk", 64)) }], &[])
+        .remove(0);
+    let [growing, other] = ["a", "b"].map(|claim| node.sized_volume(&pool, claim, 8));
     node.sh(&format!("mkfs.ext4 -q {}", growing.path));
 
     thread::scope(|scope| {
@@ -100,7 +105,7 @@ fn a_stop_waits_for_resize2fs_and_starts_no_other() {
         eventually("resize2fs has begun", || node.path("bin/began").exists());
         node.ask_to_stop();
         let refusal = until("it refuses more", || node.expand(&other, 8 * MIB, true), Result::is_err);
-        let wipe = node.clean(&other).map(|mut wipe| reach(&mut wipe, CleanPhase::Done));
+        let wipe = node.clean(&other).map(|mut wipe| await_phase(&mut wipe, CleanPhase::Done));
         node.sh(": >bin/go");
         assert!(refusal.unwrap_err().message().contains("stopping") && wipe.is_ok());
         growth.join().unwrap().unwrap();

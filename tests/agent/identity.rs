@@ -4,12 +4,14 @@
 use std::{fs, os::unix::fs::FileExt, path::Path};
 
 use berth_shared::proto::*;
-
-use crate::{
-    loops::MARKER,
-    node::{MIB, NAME, Node, reach, request},
-    rack::is_free,
-    support::{eventually, until},
+use support::{
+    agent::{
+        inventory::is_free,
+        node::{TestNode, await_phase},
+        requests::{MIB, NODE_NAME, prepare_request},
+    },
+    loop_device::MARKER,
+    wait::{eventually, until},
 };
 
 /// The kernel's names of the disks with this serial.
@@ -32,7 +34,7 @@ fn attribute(disk: &str, file: &str) -> String {
 }
 
 /// Links the `count` disks with these serials, as udev would, and offers them.
-fn offer(node: &Node, serials: &[&str], count: usize, expected_devices: Vec<ExpectedDevice>) -> Vec<Pool> {
+fn offer(node: &TestNode, serials: &[&str], count: usize, expected_devices: Vec<ExpectedDevice>) -> Vec<Pool> {
     let found = || serials.iter().flat_map(|serial| disks(serial)).collect::<Vec<_>>();
     let names = until("the disks are attached", found, |names| names.len() == count);
     node.sh("rm -rf links; mkdir links");
@@ -41,7 +43,7 @@ fn offer(node: &Node, serials: &[&str], count: usize, expected_devices: Vec<Expe
     }
     let devices =
         vec![DeviceSpec { storage: "raw".into(), path: node.path("links/*").display().to_string(), cleanup: None }];
-    node.send(ConfigureRequest { node: NAME.into(), devices, expected_devices, ..Default::default() }).devices
+    node.send(ConfigureRequest { node: NODE_NAME.into(), devices, expected_devices, ..Default::default() }).devices
 }
 
 fn read_start(path: &str) -> String {
@@ -55,9 +57,9 @@ fn content(volume: &Volume) -> String {
 }
 
 /// A volume with its name written on it, and what its PersistentVolume says.
-fn occupy(node: &Node, device: &Pool, claim: &str) -> (Volume, ExpectedDevice) {
+fn occupy(node: &TestNode, device: &Pool, claim: &str) -> (Volume, ExpectedDevice) {
     assert!(is_free(device), "{device:?}");
-    let prepared = node.prepare(PrepareRequest { block: true, ..request(device, claim, MIB) }).unwrap();
+    let prepared = node.prepare(PrepareRequest { block: true, ..prepare_request(device, claim, MIB) }).unwrap();
     let volume = node.commit(&prepared, &format!("pv-{claim}")).unwrap();
     let file = fs::OpenOptions::new().write(true).open(&volume.path).unwrap();
     file.write_all_at(content(&volume).as_bytes(), 0).and_then(|()| file.sync_all()).unwrap();
@@ -78,17 +80,17 @@ fn assert_own_data(volume: &Volume) {
 }
 
 /// Wipes each volume in turn, and checks that exactly its own disk is zeroed.
-fn wipe_in_turn(node: &Node, volumes: &[Volume]) {
+fn wipe_in_turn(node: &TestNode, volumes: &[Volume]) {
     for (n, volume) in volumes.iter().enumerate() {
         volumes[n..].iter().for_each(assert_own_data);
         let disk = fs::read_link(&volume.path).unwrap().display().to_string();
-        reach(&mut node.clean(volume).unwrap(), CleanPhase::Done);
+        await_phase(&mut node.clean(volume).unwrap(), CleanPhase::Done);
         assert_eq!(node.sh(&format!("tr -d '\\0' <{disk} | wc -c")), "0");
     }
 }
 
 /// Stands for a boot at which the NVMe drives with these serials are probed in this order, and the others not at all.
-fn reboot(node: &mut Node, addresses: &[(&str, String)], order: &[&str]) {
+fn reboot(node: &mut TestNode, addresses: &[(&str, String)], order: &[&str]) {
     node.kill();
     node.sh("rm -r ../run");
     for (serial, address) in addresses.iter().filter(|(serial, _)| !disks(serial).is_empty()) {
@@ -113,7 +115,7 @@ fn addresses<'a>(serials: &[&'a str]) -> Vec<(&'a str, String)> {
 
 #[test]
 fn namespaces_large_sectors_and_virtio_disks_each_live_a_whole_life() {
-    let mut node = Node::start();
+    let mut node = TestNode::start();
     let serials = ["berth-namespaces", "berth-scsi", "berth-blk"];
     let devices = offer(&node, &serials, 4, Vec::new());
     let shown: Vec<_> = devices.iter().map(|device| device.device.clone().unwrap()).collect();
@@ -130,7 +132,7 @@ fn namespaces_large_sectors_and_virtio_disks_each_live_a_whole_life() {
 
 #[test]
 fn nvme_drives_that_swap_names_keep_their_volumes() {
-    let (mut node, serials) = (Node::start(), ["berth-swap-a", "berth-swap-b"]);
+    let (mut node, serials) = (TestNode::start(), ["berth-swap-a", "berth-swap-b"]);
     let addresses = addresses(&serials);
     reboot(&mut node, &addresses, &serials);
     let devices = offer(&node, &serials, 2, Vec::new());
@@ -144,7 +146,7 @@ fn nvme_drives_that_swap_names_keep_their_volumes() {
 
 #[test]
 fn a_wwid_that_passes_to_another_nvme_drive_takes_no_volume_with_it() {
-    let (mut node, serials) = (Node::start(), ["berth-eui-a", "berth-eui-b"]);
+    let (mut node, serials) = (TestNode::start(), ["berth-eui-a", "berth-eui-b"]);
     let addresses = addresses(&serials);
     // Linux ignores the EUI of QEMU's drives. An entry for their PCI ID that has no quirks takes precedence.
     fs::write("/sys/bus/pci/drivers/nvme/new_id", "1b36 0010 ffffffff ffffffff 0 0 0").unwrap();

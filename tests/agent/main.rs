@@ -10,20 +10,14 @@ mod hangs;
 mod identity;
 mod idle;
 mod images;
-#[path = "../loops.rs"]
-mod loops;
 mod many_images;
-mod methods;
-mod node;
 mod pools;
-mod power;
+mod power_loss;
 mod quotas;
-mod rack;
 mod release;
 mod sharing;
 mod space;
 mod stale_requests;
-#[path = "../support.rs"]
-mod support;
 mod volumes;
+mod wipe_methods;
 mod wipes;

@@ -4,10 +4,12 @@
 use std::{fs, time::Instant};
 
 use berth_shared::proto::*;
-
-use crate::{
-    node::{MIB, Node, declaration, spec},
-    support::until,
+use support::{
+    agent::{
+        node::TestNode,
+        requests::{MIB, pool_config, pool_spec},
+    },
+    wait::until,
 };
 
 /// Leaves a few for a test cluster that may be running.
@@ -15,10 +17,10 @@ const COUNT: usize = 2000;
 
 #[test]
 fn a_pool_that_is_slow_to_link_is_ready_before_that_and_never_counts_as_hung() {
-    let mut node = Node::start();
-    let specs = vec![PoolSpec { layout: Layout::Image.into(), ..spec(&node.tmpfs("disk", 4096)) }];
+    let mut node = TestNode::start();
+    let specs = vec![PoolSpec { layout: Layout::Image.into(), ..pool_spec(&node.tmpfs("disk", 4096)) }];
     let pool = node.configure(specs.clone(), &[]).remove(0);
-    node.sized(&pool, "0", 1);
+    node.sized_volume(&pool, "0", 1);
     node.kill();
     let record = fs::read_to_string(node.path("disk/volumes/pvc-0/record.json")).unwrap();
     for id in (1..COUNT).map(|n| format!("pvc-{n}")) {
@@ -28,7 +30,7 @@ fn a_pool_that_is_slow_to_link_is_ready_before_that_and_never_counts_as_hung() {
         fs::File::create(folder.join("data/image")).unwrap().set_len(MIB).unwrap();
     }
 
-    let links = |node: &Node| fs::read_dir(node.path("../run/volumes")).unwrap().count();
+    let links = |node: &TestNode| fs::read_dir(node.path("../run/volumes")).unwrap().count();
     for start in ["after a reboot", "with its images attached"] {
         let started = Instant::now();
         node.restart();
@@ -44,7 +46,7 @@ fn a_pool_that_is_slow_to_link_is_ready_before_that_and_never_counts_as_hung() {
     }
 
     let idle_volumes = (0..COUNT).map(|n| format!("pvc-{n}")).collect();
-    node.send(ConfigureRequest { idle_volumes, ..declaration(specs, &[]) });
+    node.send(ConfigureRequest { idle_volumes, ..pool_config(specs, &[]) });
     until("all are detached", || links(&node), |links| *links == 0);
     node.unmount("disk");
 }

@@ -3,21 +3,23 @@
 use std::{collections::BTreeSet, thread};
 
 use berth_shared::proto::{volume::Quota, *};
-
-use crate::{
-    node::{MIB, Node, spec},
-    support::until,
+use support::{
+    agent::{
+        node::TestNode,
+        requests::{MIB, pool_spec},
+    },
+    wait::until,
 };
 
-fn disk(node: &Node, mkfs: &str, options: &str) -> PoolSpec {
+fn disk(node: &TestNode, mkfs: &str, options: &str) -> PoolSpec {
     node.sh(&format!(
         "truncate -s 320M ../disk.img; mkfs.{mkfs} -q ../disk.img; mkdir disk; mount -o loop{options} ../disk.img disk"
     ));
-    PoolSpec { quota: QuotaMode::Required.into(), ..spec(&node.path("disk")) }
+    PoolSpec { quota: QuotaMode::Required.into(), ..pool_spec(&node.path("disk")) }
 }
 
 /// How many of so many MiB a tenant gets to write. Root is not stopped on ext4.
-fn write(node: &Node, volume: &Volume, file: &str, mib: u64) -> u64 {
+fn write(node: &TestNode, volume: &Volume, file: &str, mib: u64) -> u64 {
     let as_tenant = "setpriv --reuid=1000 --regid=1000 --clear-groups";
     let script = format!(
         "cd {}; {as_tenant} dd if=/dev/zero of={file} bs=256K count={} conv=fsync 2>/dev/null || true",
@@ -27,10 +29,10 @@ fn write(node: &Node, volume: &Volume, file: &str, mib: u64) -> u64 {
     node.sh(&format!("{script}; sync -f .; stat -c %s {file} 2>/dev/null || echo 0")).parse::<u64>().unwrap() / MIB
 }
 
-fn assert_stopped_until_grown(node: &Node, spec: PoolSpec) -> Pool {
+fn assert_stopped_until_grown(node: &TestNode, spec: PoolSpec) -> Pool {
     let pool = node.configure(vec![spec], &[]).remove(0);
     assert!(pool.takes_volumes() && pool.sizes_enforced, "{pool:?}");
-    let [volume, neighbour] = ["a", "b"].map(|claim| node.sized(&pool, claim, 8));
+    let [volume, neighbour] = ["a", "b"].map(|claim| node.sized_volume(&pool, claim, 8));
     assert!(volume.size_enforced);
     assert!((6..=8).contains(&write(node, &volume, "first", 16)));
     assert_eq!(write(node, &neighbour, "first", 4), 4);
@@ -48,9 +50,9 @@ fn assert_stopped_until_grown(node: &Node, spec: PoolSpec) -> Pool {
 }
 
 /// Makes volumes at once, and returns their quotas.
-fn quotas_at_once(node: &Node, pool: &Pool) -> (Vec<Volume>, BTreeSet<u64>) {
+fn quotas_at_once(node: &TestNode, pool: &Pool) -> (Vec<Volume>, BTreeSet<u64>) {
     let volumes: Vec<_> = thread::scope(|scope| {
-        let calls: Vec<_> = (0..12).map(|n| scope.spawn(move || node.sized(pool, &n.to_string(), 1))).collect();
+        let calls: Vec<_> = (0..12).map(|n| scope.spawn(move || node.sized_volume(pool, &n.to_string(), 1))).collect();
         calls.into_iter().map(|call| call.join().unwrap()).collect()
     });
     let id = |volume: &Volume| match volume.quota.unwrap() {
@@ -61,7 +63,7 @@ fn quotas_at_once(node: &Node, pool: &Pool) -> (Vec<Volume>, BTreeSet<u64>) {
     (volumes, ids)
 }
 
-fn assert_projects_are_unshared_and_freed(node: &Node, pool: &Pool) {
+fn assert_projects_are_unshared_and_freed(node: &TestNode, pool: &Pool) {
     let (volumes, ids) = quotas_at_once(node, pool);
     assert!(ids.len() == 12 && ids.first() >= Some(&(1 << 30)), "{ids:?}");
     let limited = || node.sh("xfs_quota -f -x -c 'report -p -N -n -b' disk | awk '$4 > 0 { print substr($1, 2) }'");
@@ -72,21 +74,21 @@ fn assert_projects_are_unshared_and_freed(node: &Node, pool: &Pool) {
 
 #[test]
 fn xfs_stops_a_writer_until_its_volume_grows_and_shares_no_project() {
-    let node = Node::start();
+    let node = TestNode::start();
     let pool = assert_stopped_until_grown(&node, disk(&node, "xfs", ",prjquota"));
     assert_projects_are_unshared_and_freed(&node, &pool);
 }
 
 #[test]
 fn ext4_stops_a_writer_until_its_volume_grows_and_shares_no_project() {
-    let node = Node::start();
+    let node = TestNode::start();
     let pool = assert_stopped_until_grown(&node, disk(&node, "ext4 -O quota,project", ",prjquota"));
     assert_projects_are_unshared_and_freed(&node, &pool);
 }
 
 #[test]
 fn btrfs_stops_a_writer_until_its_volume_grows_and_shares_no_group() {
-    let node = Node::start();
+    let node = TestNode::start();
     let spec = disk(&node, "btrfs", "");
     assert!(node.configure(vec![spec.clone()], &[])[0].problem.contains("btrfs quota enable"));
     node.sh("btrfs quota enable disk; btrfs quota rescan -w disk");
@@ -96,13 +98,13 @@ fn btrfs_stops_a_writer_until_its_volume_grows_and_shares_no_group() {
 
 #[test]
 fn required_refuses_a_pool_that_only_counts_and_disabled_uses_no_quota() {
-    let node = Node::start();
+    let node = TestNode::start();
     let required = disk(&node, "xfs", ",pqnoenforce");
     assert!(node.configure(vec![required.clone()], &[])[0].problem.contains("-o prjquota"));
     node.unmount("disk");
     node.sh("mount -o loop,prjquota ../disk.img disk");
     let pool = node.configure(vec![PoolSpec { quota: QuotaMode::Disabled.into(), ..required }], &[]).remove(0);
-    let volume = node.sized(&pool, "a", 1);
+    let volume = node.sized_volume(&pool, "a", 1);
     assert!(!pool.sizes_enforced && !volume.size_enforced);
     assert_eq!(write(&node, &volume, "file", 3), 3);
     until("it is reported", || node.info().volumes.remove(0), |volume| volume.outgrown && volume.used_inodes() == 2);

@@ -3,44 +3,48 @@
 use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
 use berth_shared::proto::{clean_request::Condition, watch_response::Update, *};
-use tonic::Code;
-
-use crate::{
-    node::{MIB, Node, adoption, folder, is_intact, reach, request, unmeasured},
-    support::{block_on, until},
+use support::{
+    agent::{
+        inventory::{is_intact, volume_folder, without_usage},
+        node::{TestNode, await_phase},
+        requests::{MIB, adopt_request, pool_spec, prepare_request},
+    },
+    runtime::block_on,
+    wait::until,
 };
+use tonic::Code;
 
 #[test]
 fn a_volume_has_its_path_only_once_it_is_committed() {
-    let node = Node::start();
+    let node = TestNode::start();
     let pool = node.offer(&node.tmpfs("disk", 16));
     let permissions = Some(Permissions { mode: 0o2750, uid: 999, gid: 998 });
-    let volume = node.prepare(PrepareRequest { permissions, ..request(&pool, "a", MIB) }).unwrap();
+    let volume = node.prepare(PrepareRequest { permissions, ..prepare_request(&pool, "a", MIB) }).unwrap();
     assert!(!Path::new(&volume.path).exists());
 
     node.commit(&volume, "pv").unwrap();
     let data = fs::metadata(&volume.path).unwrap();
     assert_eq!((data.mode() & 0o7777, data.uid(), data.gid()), (0o2750, 999, 998));
-    assert_eq!(fs::metadata(folder(&volume)).unwrap().mode() & 0o7777, 0o700);
+    assert_eq!(fs::metadata(volume_folder(&volume)).unwrap().mode() & 0o7777, 0o700);
 }
 
 #[test]
 fn repeating_a_call_returns_the_same_volume_also_after_a_restart() {
-    let mut node = Node::start();
+    let mut node = TestNode::start();
     let pool = node.offer(&node.tmpfs("disk", 16));
     let volume = node.volume(&pool, "a");
     node.restart();
     assert_eq!(node.volumes(), std::slice::from_ref(&volume));
-    assert_eq!(node.prepare(request(&pool, "a", MIB)).unwrap(), volume);
+    assert_eq!(node.prepare(prepare_request(&pool, "a", MIB)).unwrap(), volume);
     assert_eq!(node.commit(&volume, &volume.pv_uid).unwrap(), volume);
-    assert_eq!(node.prepare(request(&pool, "a", 2 * MIB)).unwrap_err().code(), Code::AlreadyExists);
+    assert_eq!(node.prepare(prepare_request(&pool, "a", 2 * MIB)).unwrap_err().code(), Code::AlreadyExists);
     assert_eq!(node.info().pools[0].allocated_bytes, MIB);
     assert!(is_intact(&volume));
 }
 
 #[test]
 fn only_the_recorded_owner_can_wipe_a_volume() {
-    let node = Node::start();
+    let node = TestNode::start();
     let pool = node.offer(&node.tmpfs("disk", 16));
     let volume = node.volume(&pool, "a");
     assert_eq!(node.commit(&volume, "other").unwrap_err().code(), Code::Aborted);
@@ -60,9 +64,9 @@ fn only_the_recorded_owner_can_wipe_a_volume() {
 
 #[test]
 fn an_adoption_swaps_the_owner_only_if_it_is_the_expected_one() {
-    let node = Node::start();
+    let node = TestNode::start();
     let volume = node.volume(&node.offer(&node.tmpfs("disk", 16)), "a");
-    let adopt = |previous, new| block_on(node.client().commit(adoption(&volume, previous, new))).map(|_| ());
+    let adopt = |previous, new| block_on(node.client().commit(adopt_request(&volume, previous, new))).map(|_| ());
     assert_eq!(adopt("stale", "second").unwrap_err().code(), Code::Aborted);
     adopt("pv-a", "second").and_then(|()| adopt("pv-a", "second")).unwrap();
     assert_eq!(adopt("pv-a", "third").unwrap_err().code(), Code::Aborted);
@@ -72,16 +76,16 @@ fn an_adoption_swaps_the_owner_only_if_it_is_the_expected_one() {
 
 #[test]
 fn a_volume_that_was_rolled_back_cannot_be_committed() {
-    let node = Node::start();
-    let volume = node.prepare(request(&node.offer(&node.tmpfs("disk", 16)), "a", MIB)).unwrap();
-    reach(&mut node.clean_if(&volume, Some(Condition::OnlyIfUncommitted(true))).unwrap(), CleanPhase::Done);
+    let node = TestNode::start();
+    let volume = node.prepare(prepare_request(&node.offer(&node.tmpfs("disk", 16)), "a", MIB)).unwrap();
+    await_phase(&mut node.clean_if(&volume, Some(Condition::OnlyIfUncommitted(true))).unwrap(), CleanPhase::Done);
     assert_eq!(node.commit(&volume, "pv").unwrap_err().code(), Code::NotFound);
-    assert!(!folder(&volume).exists());
+    assert!(!volume_folder(&volume).exists());
 }
 
 #[test]
 fn what_a_crash_left_between_two_steps_is_finished_at_the_next_start() {
-    let mut node = Node::start();
+    let mut node = TestNode::start();
     let pool = node.offer(&node.tmpfs("disk", 16));
     let [unpublished, _, _] = ["a", "b", "c"].map(|claim| node.volume(&pool, claim));
     node.kill();
@@ -98,7 +102,7 @@ fn what_a_crash_left_between_two_steps_is_finished_at_the_next_start() {
 
 #[test]
 fn a_bad_record_freezes_that_volume_alone_until_it_is_mended() {
-    let mut node = Node::start();
+    let mut node = TestNode::start();
     let pool = node.offer(&node.tmpfs("disk", 16));
     let [newer, torn, missing, healthy] = ["a", "b", "c", "d"].map(|claim| node.volume(&pool, claim));
     node.sh("cd disk/volumes
@@ -122,15 +126,14 @@ fn a_bad_record_freezes_that_volume_alone_until_it_is_mended() {
 
 #[test]
 fn a_watch_sends_a_snapshot_and_then_single_changes() {
-    let node = Node::start();
-    let pool =
-        node.configure(["disk", "other"].map(|name| crate::node::spec(&node.tmpfs(name, 16))).into(), &[]).remove(0);
+    let node = TestNode::start();
+    let pool = node.configure(["disk", "other"].map(|name| pool_spec(&node.tmpfs(name, 16))).into(), &[]).remove(0);
     let old = node.volume(&pool, "a");
     let mut watch = block_on(node.client().watch(WatchRequest {})).unwrap().into_inner();
     let mut next = || block_on(watch.message()).unwrap().unwrap().update.unwrap();
-    assert!(matches!(next(), Update::Snapshot(info) if unmeasured(info.volumes.clone()) == [old]));
+    assert!(matches!(next(), Update::Snapshot(info) if without_usage(info.volumes.clone()) == [old]));
 
-    let new = node.prepare(request(&pool, "b", MIB)).unwrap();
+    let new = node.prepare(prepare_request(&pool, "b", MIB)).unwrap();
     until(
         "the new volume is sent",
         &mut next,

@@ -12,14 +12,18 @@ use std::{
 };
 
 use serde_json::{Value, json};
-
-use crate::{
-    api::*,
-    disk::{self, Disk},
-    loops::Loop,
-    objects::{self, IMAGE, with},
-    scene::Scene,
-    support::{attempt, eventually, from_harness, run, until},
+use support::{
+    cluster::{
+        api::{BERTH_PODS, NODE_RECORDS, PVS, STORAGES, get, list, send, text},
+        berth::{agent_pod, await_berth, leader},
+        disk::{self, Disk},
+        fixture::Fixture,
+        nodes::{harness, kubectl, on_node},
+        objects::{self, IMAGE, merged},
+    },
+    loop_device::LoopDevice,
+    process::{harness_variable, run, try_run},
+    wait::{eventually, until},
 };
 
 const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
@@ -106,7 +110,7 @@ fn run_pod(namespace: &str, life: &str, script: &str) {
         "volumeDevices": [{"name": claims[3], "devicePath": "/raw"}],
     });
     let (pod, pods) =
-        (with(pod, json!({"spec": {"restartPolicy": "Never"}})), format!("/api/v1/namespaces/{namespace}/pods"));
+        (merged(pod, json!({"spec": {"restartPolicy": "Never"}})), format!("/api/v1/namespaces/{namespace}/pods"));
     for _ in 0..20 {
         write("POST", &pods, &pod);
         let url = format!("{pods}/{life}");
@@ -130,7 +134,7 @@ fn live(namespace: &str, life: &str) {
     for layout in LAYOUTS {
         let claim = objects::claim(&format!("{life}-{layout}"), &format!("{namespace}-{layout}"), "8Mi");
         let mode = if layout == "device" { "Block" } else { "Filesystem" };
-        write("POST", &claims, &with(claim, json!({"spec": {"volumeMode": mode}})));
+        write("POST", &claims, &merged(claim, json!({"spec": {"volumeMode": mode}})));
     }
     run_pod(namespace, life, WRITE);
     let growth = json!({"spec": {"resources": {"requests": {"storage": "9Mi"}}}});
@@ -139,14 +143,14 @@ fn live(namespace: &str, life: &str) {
     LAYOUTS.iter().for_each(|layout| write("DELETE", &format!("{claims}/{life}-{layout}"), &Value::Null));
 }
 
-fn strike(fault: &str, namespace: &str, node: &str, disk: &str, devices: &[Loop], length: Duration) {
+fn strike(fault: &str, namespace: &str, node: &str, disk: &str, devices: &[LoopDevice], length: Duration) {
     let cluster = |words: &[&str]| drop(run(&mut harness(words)));
     let kill = |pod: Value| {
         let id = pod["status"]["containerStatuses"][0]["containerID"].as_str()?.trim_start_matches("containerd://");
         let node = pod["spec"]["nodeName"].as_str()?;
-        attempt(&mut harness(&["node", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", id])).ok()
+        try_run(&mut harness(&["node", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", id])).ok()
     };
-    let mount = format!("mount --all --fstab {}/{node}/fstab", from_harness("BERTH_CLUSTER"));
+    let mount = format!("mount --all --fstab {}/{node}/fstab", harness_variable("BERTH_CLUSTER"));
     match fault {
         "agent killed" => eventually("an agent is killed", || kill(agent_pod(node)).is_some()),
         "leader killed" => {
@@ -193,38 +197,41 @@ fn strike(fault: &str, namespace: &str, node: &str, disk: &str, devices: &[Loop]
         _ => {
             cluster(&["signal", "control-plane", "kube-apiserver", "KILL"]);
             eventually("the API server is back", || {
-                send("GET", LEDGER.trim_end_matches("/berth-nodes"), &Value::Null).is_ok()
+                send("GET", NODE_RECORDS.trim_end_matches("/berth-nodes"), &Value::Null).is_ok()
             });
         }
     }
 }
 
 /// Gives each node its disks, which it mounts at boot, and its devices.
-fn equip(scene: &Scene) -> Vec<Loop> {
-    let (top, cluster, mut devices) = (scene.disk(), from_harness("BERTH_CLUSTER"), Vec::new());
+fn equip(fixture: &Fixture) -> Vec<LoopDevice> {
+    let (top, cluster, mut devices) = (fixture.disk(), harness_variable("BERTH_CLUSTER"), Vec::new());
     for node in NODES {
         let mut fstab = String::new();
         for (name, mib) in
             [("directory", 128), ("image", 128), ("dedicated-0", 24), ("dedicated-1", 24), ("dedicated-2", 24)]
         {
-            let (disk, at) = (Disk::new(scene, &format!("{node}-{name}"), mib), format!("{top}/{name}"));
+            let (disk, at) = (Disk::new(fixture, &format!("{node}-{name}"), mib), format!("{top}/{name}"));
             disk.mount(node, &at);
             fstab += &format!("{} {at} ext4 loop 0 0\n", disk.file);
         }
         let path = format!("{cluster}/{node}/fstab");
         fs::write(&path, fstab).unwrap();
-        scene.finally(move || drop(fs::remove_file(path)));
-        scene.finally_run(harness(&["node", node, "sh", "-c", &format!("rm {top}/device-*")]));
+        fixture.finally(move || drop(fs::remove_file(path)));
+        fixture.finally_run(harness(&["node", node, "sh", "-c", &format!("rm {top}/device-*")]));
         for n in 0..3 {
-            let device = Loop::new(format!("{cluster}/{}-{node}-{n}", scene.name).as_ref(), 8);
+            let device = LoopDevice::new(format!("{cluster}/{}-{node}-{n}", fixture.name).as_ref(), 8);
             on_node(node, &format!("ln -s {} {top}/device-{n}", device.node));
             devices.push(device);
         }
     }
     for (name, layout) in LAYOUTS.into_iter().zip(["Directory", "Image", "Dedicated", "Device"]) {
-        scene.own(
+        fixture.create_owned(
             STORAGES,
-            scene.storage_object(&format!("{}-{name}", scene.name), disk::spec(layout, &format!("{top}/{name}*"))),
+            fixture.storage_object(
+                &format!("{}-{name}", fixture.name),
+                disk::storage_spec(layout, &format!("{top}/{name}*")),
+            ),
         );
     }
     devices
@@ -235,9 +242,9 @@ fn no_byte_is_lost_nothing_leaks_and_nothing_is_stuck() {
     let plan = std::env::var("BERTH_CHAOS").unwrap_or("1 48 9".into());
     let plan: Vec<usize> = plan.split(' ').map(|number| number.parse().expect("a seed, lives and faults")).collect();
     let (mut random, lives, faults) = (fastrand::Rng::with_seed(plan[0] as u64), plan[1], plan[2]);
-    let scene = Scene::alone("chaos");
-    scene.finally(await_berth);
-    let (devices, namespace, started) = (equip(&scene), scene.name.as_str(), Instant::now());
+    let fixture = Fixture::exclusive("chaos");
+    fixture.finally(await_berth);
+    let (devices, namespace, started) = (equip(&fixture), fixture.name.as_str(), Instant::now());
 
     let (begun, struck, mut tally) = (AtomicUsize::new(0), AtomicUsize::new(0), BTreeMap::<_, usize>::new());
     thread::scope(|scope| {
@@ -261,7 +268,8 @@ fn no_byte_is_lost_nothing_leaks_and_nothing_is_stuck() {
                 let (fault, node) = (deck.pop().unwrap(), NODES[random.usize(..3)]);
                 // An image that is in use keeps its disk from being unmounted.
                 let disks = if fault == "disk unmounted" { 2 } else { 3 };
-                let disk = format!("{}/{}", scene.disk(), ["directory", "dedicated-0", "image"][random.usize(..disks)]);
+                let disk =
+                    format!("{}/{}", fixture.disk(), ["directory", "dedicated-0", "image"][random.usize(..disks)]);
                 sleep(Duration::from_millis(random.u64(..3000)));
                 let what = if fault.starts_with("disk") || fault.starts_with("ID") { &disk } else { "" };
                 println!("{:>5} s, {} lives: {fault}, {node} {what}", started.elapsed().as_secs(), begun.load(SeqCst));
@@ -281,11 +289,11 @@ fn no_byte_is_lost_nothing_leaks_and_nothing_is_stuck() {
     for node in NODES {
         let left = format!(
             "find {} -name 'pvc-*' -o -name data; losetup --list | grep -F {namespace} | grep /image || true",
-            scene.disk()
+            fixture.disk()
         );
         until("nothing has leaked", || on_node(node, &left), String::is_empty);
     }
-    eventually("every device is zeroed", || devices.iter().all(Loop::is_zeroed));
+    eventually("every device is zeroed", || devices.iter().all(LoopDevice::is_zeroed));
     for layout in LAYOUTS {
         let is_whole =
             |status: &Value| status["volumes"] == 0 && status["nodes"]["ready"] == 3 && status["problems"] == json!([]);

@@ -1,14 +1,17 @@
 //! A wipe follows the settings and the requests that stand now, and not older ones.
 
 use serde_json::{Value, json};
-
-use crate::{
-    api::*,
-    bay::{Bay, NODE},
-    objects::Pv,
-    plugin,
-    scene::Scene,
-    support::{eventually, until},
+use support::{
+    cluster::{
+        api::{CLASSES, NODE_RECORDS, annotate, await_event, await_gone, delete, get, node_url, patch},
+        berth::install_berth,
+        fixture::Fixture,
+        nodes::DEVICE_NODE,
+        plugin,
+        pv::Pv,
+        raw_devices::RawDevices,
+    },
+    wait::{eventually, until},
 };
 
 #[track_caller]
@@ -18,22 +21,22 @@ fn await_copy(pv: &Pv, words: &str) {
 
 #[test]
 fn a_delay_that_is_set_later_outlives_its_storage_and_one_made_anew_does_not_shorten_it() {
-    let scene = Scene::shared("delay-copy");
-    scene.storage(3, json!({}));
-    let [edited, damaged] = ["edited", "damaged"].map(|claim| scene.volume_on("node-1", claim));
-    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "24h"}}}));
+    let fixture = Fixture::shared("delay-copy");
+    fixture.storage(3, json!({}));
+    let [edited, damaged] = ["edited", "damaged"].map(|claim| fixture.volume_on("node-1", claim));
+    patch(&fixture.storage_url(), json!({"spec": {"cleanup": {"delay": "24h"}}}));
     [&edited, &damaged].into_iter().for_each(|pv| await_copy(pv, "24h"));
-    delete(&scene.storage_url());
-    await_gone(&format!("{CLASSES}/{}", scene.name));
+    delete(&fixture.storage_url());
+    await_gone(&format!("{CLASSES}/{}", fixture.name));
     annotate(&damaged.url(), "cleanup", Some("{garbled"));
-    ["edited", "damaged"].into_iter().for_each(|claim| delete(&scene.claim_url(claim)));
+    ["edited", "damaged"].into_iter().for_each(|claim| delete(&fixture.claim_url(claim)));
     await_event(&edited.0, "VolumeDeleteDelayed", "1day");
     await_event(&damaged.0, "VolumeFailedDelete", "missing or damaged");
     assert!(edited.is_intact() && damaged.is_intact());
 
-    scene.storage(3, json!({}));
+    fixture.storage(3, json!({}));
     await_gone(&damaged.url());
-    scene.cycle("node-1", "later");
+    fixture.provision_and_reclaim("node-1", "later");
     assert!(edited.is_intact());
     annotate(&edited.url(), "cleanup", Some("{}"));
     await_gone(&edited.url());
@@ -41,24 +44,24 @@ fn a_delay_that_is_set_later_outlives_its_storage_and_one_made_anew_does_not_sho
 
 #[test]
 fn a_method_that_is_raised_under_a_bound_device_protects_the_next_tenant_of_another_storage() {
-    let scene = Scene::shared("method-copy");
-    let bay = Bay::new(&scene, &[16]);
-    bay.offer(json!({"cleanup": {"method": "Signatures"}}));
-    let old = bay.tenant("old", "1Mi");
+    let fixture = Fixture::shared("method-copy");
+    let raw_devices = RawDevices::new(&fixture, &[16]);
+    raw_devices.offer(json!({"cleanup": {"method": "Signatures"}}));
+    let old = raw_devices.start_writer("old", "1Mi");
     assert!(old.annotation("device-identifiers").contains("\"loop\""));
-    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"method": "Auto"}}}));
+    patch(&fixture.storage_url(), json!({"spec": {"cleanup": {"method": "Auto"}}}));
     await_copy(&old, "Auto");
-    delete(&scene.storage_url());
-    bay.leave("old");
+    delete(&fixture.storage_url());
+    raw_devices.delete_pod_and_claim("old");
     await_gone(&old.url());
-    assert!(bay.loops[0].is_zeroed());
+    assert!(raw_devices.loops[0].is_zeroed());
 }
 
 #[test]
 fn a_volume_whose_pv_lacks_an_annotation_is_no_orphan_and_a_purge_of_it_lapses() {
-    let scene = Scene::shared("armed");
-    scene.storage(3, json!({"storageClass": {"reclaimPolicy": "Retain"}}));
-    let pv = scene.volume_on(NODE, "data");
+    let fixture = Fixture::shared("armed");
+    fixture.storage(3, json!({"storageClass": {"reclaimPolicy": "Retain"}}));
+    let pv = fixture.volume_on(DEVICE_NODE, "data");
     let (name, key) = (pv.name(), format!("purge.storage.berth.dev/{}", pv.name()));
     for annotation in [
         "storage.berth.dev/pool-id",
@@ -69,44 +72,52 @@ fn a_volume_whose_pv_lacks_an_annotation_is_no_orphan_and_a_purge_of_it_lapses()
         annotate(&pv.url(), annotation, None);
         plugin::expect(&format!("purge {name} --yes"), 1, "is no orphan");
         assert!(
-            plugin::berth("status -o wide").1.lines().any(|line| line.contains(&scene.name) || line.contains(&name))
+            plugin::kubectl_berth("status -o wide")
+                .1
+                .lines()
+                .any(|line| line.contains(&fixture.name) || line.contains(&name))
         );
         annotate(&pv.url(), annotation, pv.0["metadata"]["annotations"][annotation].as_str());
     }
 
-    let node = json!({"metadata": {"uid": NODE}});
-    annotate(&node_url(NODE), &key, Some(&pv.uid()));
+    let node = json!({"metadata": {"uid": DEVICE_NODE}});
+    annotate(&node_url(DEVICE_NODE), &key, Some(&pv.uid()));
     await_event(&node, "VolumeFailedDelete", &format!("{name} is not purged, now or later"));
-    delete(&scene.claim_url("data"));
+    delete(&fixture.claim_url("data"));
     delete(&pv.url());
     await_event(&node, "VolumeOrphaned", &name);
     assert!(pv.is_intact());
-    assert!(plugin::berth("status -o wide").1.lines().any(|line| line.contains(&name) && line.contains("has lapsed")));
+    assert!(
+        plugin::kubectl_berth("status -o wide")
+            .1
+            .lines()
+            .any(|line| line.contains(&name) && line.contains("has lapsed"))
+    );
 
     plugin::expect(&format!("purge {name} --yes"), 0, "has begun");
     eventually("it is wiped", || pv.is_wiped());
-    assert_eq!(get(&node_url(NODE))["metadata"]["annotations"][&key], Value::Null);
-    assert!(!get(LEDGER).to_string().contains(&name));
+    assert_eq!(get(&node_url(DEVICE_NODE))["metadata"]["annotations"][&key], Value::Null);
+    assert!(!get(NODE_RECORDS).to_string().contains(&name));
 }
 
 #[test]
 fn a_purge_that_times_out_is_withdrawn_and_one_that_stands_is_shown() {
-    let scene = Scene::alone("purge-timeout");
-    scene.storage(3, json!({"storageClass": {"reclaimPolicy": "Retain"}}));
-    let pv = scene.volume_on(NODE, "data");
+    let fixture = Fixture::exclusive("purge-timeout");
+    fixture.storage(3, json!({"storageClass": {"reclaimPolicy": "Retain"}}));
+    let pv = fixture.volume_on(DEVICE_NODE, "data");
     let key = format!("purge.storage.berth.dev/{}", pv.name());
-    delete(&scene.claim_url("data"));
+    delete(&fixture.claim_url("data"));
     delete(&pv.url());
     await_gone(&pv.url());
-    scene.finally(|| install_berth(&[]));
+    fixture.finally(|| install_berth(&[]));
     install_berth(&["controller.replicas=0"]);
     plugin::expect(&format!("purge {} --yes --timeout 3s", pv.name()), 1, "the purge was withdrawn");
-    assert_eq!(get(&node_url(NODE))["metadata"]["annotations"][&key], Value::Null);
+    assert_eq!(get(&node_url(DEVICE_NODE))["metadata"]["annotations"][&key], Value::Null);
 
-    annotate(&node_url(NODE), &key, Some(&pv.uid()));
+    annotate(&node_url(DEVICE_NODE), &key, Some(&pv.uid()));
     plugin::expect("status -o wide", 3, "its purge is asked for");
     assert!(pv.is_intact());
     install_berth(&[]);
     eventually("it is wiped", || pv.is_wiped());
-    annotate(&node_url(NODE), &key, None);
+    annotate(&node_url(DEVICE_NODE), &key, None);
 }

@@ -1,12 +1,16 @@
 //! What Berth itself rests on: its leader, its certificates, the API server and etcd.
 
 use serde_json::{Value, json};
-
-use crate::{
-    api::*,
-    objects::claim_on,
-    scene::Scene,
-    support::{eventually, run, seconds, until},
+use support::{
+    cluster::{
+        api::{BERTH_PODS, annotate, await_event, delete, get, list, patch, text},
+        berth::{agent_pod, await_berth, http_page, install_berth, leader, signal},
+        failover::time_failovers,
+        fixture::Fixture,
+        nodes::{harness, on_node},
+    },
+    process::run,
+    wait::{eventually, until},
 };
 
 const SECRETS: &str = "/api/v1/namespaces/berth-system/secrets";
@@ -15,37 +19,20 @@ fn controllers() -> Vec<Value> {
     list(&format!("{BERTH_PODS}?labelSelector=app.kubernetes.io/name=berth-controller"))
 }
 
-/// The seconds until another leader has bound a claim: after a clean stop, and after a death that nothing announces.
-pub fn hand_over(scene: &Scene, round: usize) -> [f64; 2] {
-    ["SIGTERM", "SIGSTOP"].map(|way| {
-        await_berth();
-        let (old, claim) = (leader(), format!("{}-{round}", way.to_lowercase()));
-        signal(&get(&format!("{BERTH_PODS}/{old}")), way);
-        let took = seconds(|| {
-            scene.add_claim(claim_on("node-1", &claim, &scene.name));
-            scene.await_bound(&claim)
-        });
-        assert!(way == "SIGTERM" || leader() != old);
-        delete(&format!("{BERTH_PODS}/{old}?gracePeriodSeconds=1"));
-        await_gone(&format!("{BERTH_PODS}/{old}"));
-        took
-    })
-}
-
 #[test]
 fn another_leader_serves_claims_when_one_stops_or_dies() {
-    let scene = Scene::alone("handover");
-    scene.finally(await_berth);
-    scene.storage(3, json!({}));
-    hand_over(&scene, 0);
-    assert_eq!(scene.volumes_in("node-1", &scene.pool()).len(), 2);
+    let fixture = Fixture::exclusive("handover");
+    fixture.finally(await_berth);
+    fixture.storage(3, json!({}));
+    time_failovers(&fixture, 0);
+    assert_eq!(fixture.volumes_in("node-1", &fixture.pool()).len(), 2);
 }
 
 #[test]
 fn the_ca_is_rotated_with_no_restart_also_past_a_node_that_is_away() {
-    let scene = Scene::alone("rotation");
-    scene.finally(await_berth);
-    scene.storage(3, json!({}));
+    let fixture = Fixture::exclusive("rotation");
+    fixture.finally(await_berth);
+    fixture.storage(3, json!({}));
     let issued = || get(&format!("{SECRETS}/berth-agent-tls"))["data"]["ca.crt"].take();
     let mounted = |node: &str| {
         let pod = text(&agent_pod(node)["metadata"]["uid"]);
@@ -57,7 +44,7 @@ fn the_ca_is_rotated_with_no_restart_also_past_a_node_that_is_away() {
 
     // A kubelet that stands still brings its agent no new certificate.
     run(&mut harness(&["signal", "node-2", "kubelet", "STOP"]));
-    scene.finally_run(harness(&["signal", "node-2", "kubelet", "CONT"]));
+    fixture.finally_run(harness(&["signal", "node-2", "kubelet", "CONT"]));
     for _ in 0..2 {
         let old = issued();
         annotate(&format!("{SECRETS}/berth-ca"), "rotate", Some("true"));
@@ -72,46 +59,46 @@ fn the_ca_is_rotated_with_no_restart_also_past_a_node_that_is_away() {
     });
     // A new leader makes every connection anew.
     signal(&get(&format!("{BERTH_PODS}/{}", leader())), "SIGTERM");
-    ["node-1", "node-2"].into_iter().for_each(|node| scene.cycle(node, node));
+    ["node-1", "node-2"].into_iter().for_each(|node| fixture.provision_and_reclaim(node, node));
     assert_eq!((mounted("node-2"), processes()), (text(&first), before));
 }
 
 #[test]
 fn a_controller_whose_watches_go_silent_is_not_ready() {
-    let scene = Scene::alone("silent");
-    scene.finally(|| install_berth(&[]));
+    let fixture = Fixture::exclusive("silent");
+    fixture.finally(|| install_berth(&[]));
     install_berth(&["controller.apiTimeout=2s"]);
-    scene.storage(3, json!({}));
+    fixture.storage(3, json!({}));
     let standby = controllers().into_iter().find(|pod| pod["metadata"]["name"] != leader()).unwrap();
-    assert!(page_of(&standby, "/readyz").contains("200 OK"));
+    assert!(http_page(&standby, "/readyz").contains("200 OK"));
     let api_server = |signal| harness(&["signal", "control-plane", "kube-apiserver", signal]);
-    scene.finally_run(api_server("CONT"));
+    fixture.finally_run(api_server("CONT"));
     run(&mut api_server("STOP"));
-    until("it notices", || page_of(&standby, "/readyz"), |page| page.contains("503") && page.contains("silent"));
+    until("it notices", || http_page(&standby, "/readyz"), |page| page.contains("503") && page.contains("silent"));
     run(&mut api_server("CONT"));
-    until("it recovers", || page_of(&standby, "/readyz"), |page| page.contains("200 OK"));
-    scene.cycle("node-1", "after");
+    until("it recovers", || http_page(&standby, "/readyz"), |page| page.contains("200 OK"));
+    fixture.provision_and_reclaim("node-1", "after");
 }
 
 #[test]
 fn restoring_etcd_to_an_earlier_snapshot_wipes_nothing() {
-    let scene = Scene::alone("etcd");
-    scene.finally(await_berth);
-    scene.storage(3, json!({"cleanup": {"delay": "1h"}}));
-    let [old, undeleted] = ["old", "undeleted"].map(|claim| scene.volume_on("node-1", claim));
-    delete(&scene.claim_url("undeleted"));
+    let fixture = Fixture::exclusive("etcd");
+    fixture.finally(await_berth);
+    fixture.storage(3, json!({"cleanup": {"delay": "1h"}}));
+    let [old, undeleted] = ["old", "undeleted"].map(|claim| fixture.volume_on("node-1", claim));
+    delete(&fixture.claim_url("undeleted"));
     await_event(&undeleted.0, "VolumeDeleteDelayed", "undelete");
     run(&mut harness(&["snapshot"]));
 
-    let new = scene.volume_on("node-1", "new");
-    scene.readopt("node-1", &undeleted, "again");
+    let new = fixture.volume_on("node-1", "new");
+    fixture.adopt_for_new_claim("node-1", &undeleted, "again");
     run(&mut harness(&["restore"]));
     assert!(get(&new.url()).is_null() && get(&undeleted.url())["status"]["phase"] == "Released");
 
     // The restored PV is past its delay, and would wipe a volume that is in use again.
-    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"delay": "0s"}}}));
+    patch(&fixture.storage_url(), json!({"spec": {"cleanup": {"delay": "0s"}}}));
     await_event(&undeleted.0, "VolumeFailedDelete", "backup");
-    scene.await_status("the newer volume is an orphan", |status| status["orphans"] == 1);
-    scene.cycle("node-1", "after");
-    assert!(old.is_intact() && undeleted.is_intact() && scene.readopt("node-1", &new, "new").is_intact());
+    fixture.await_status("the newer volume is an orphan", |status| status["orphans"] == 1);
+    fixture.provision_and_reclaim("node-1", "after");
+    assert!(old.is_intact() && undeleted.is_intact() && fixture.adopt_for_new_claim("node-1", &new, "new").is_intact());
 }

@@ -1,53 +1,57 @@
 //! Disks, agents, controllers and Berth itself going away.
 
 use serde_json::json;
-
-use crate::{
-    api::*,
-    objects::{self, claim_on},
-    scene::Scene,
-    support::{attempt, eventually, run, until},
+use support::{
+    cluster::{
+        api::{BERTH_PODS, await_event, await_gone, delete, get, list, send, text},
+        berth::{agent_pod, await_berth, install_berth, leader, signal},
+        fixture::Fixture,
+        nodes::{harness, on_node},
+        objects::{self, claim_on},
+    },
+    process::{run, try_run},
+    wait::{eventually, until},
 };
 
 #[test]
 fn an_unmounted_pool_gets_no_directory_and_is_not_cleaned_until_it_is_back() {
-    let scene = Scene::shared("unmounted");
-    let disk = scene.disk();
+    let fixture = Fixture::shared("unmounted");
+    let disk = fixture.disk();
     let mount = format!("mount -o loop {disk}.img {disk}");
-    scene.finally_unmount("node-1", &disk);
+    fixture.finally_unmount("node-1", &disk);
     on_node("node-1", &format!("mkdir {disk}; truncate -s 64M {disk}.img; mkfs.ext4 -q {disk}.img; {mount}"));
-    scene.storage(
+    fixture.storage(
         1,
         json!({"localPath": [disk], "requireMount": false, "nodeSelector": {"kubernetes.io/hostname": "node-1"}}),
     );
-    let old = scene.volume_on("node-1", "old");
-    eventually("the disk is unmounted", || attempt(&mut harness(&["node", "node-1", "umount", &disk])).is_ok());
+    let old = fixture.volume_on("node-1", "old");
+    eventually("the disk is unmounted", || try_run(&mut harness(&["node", "node-1", "umount", &disk])).is_ok());
 
-    let new = scene.add_claim(objects::claim("new", &scene.name, "4Mi"));
-    scene.add_pod(objects::with(
+    let new = fixture.add_claim(objects::claim("new", &fixture.name, "4Mi"));
+    fixture.add_pod(objects::merged(
         objects::pod("user", &["new"]),
         json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": "node-1"}}}),
     ));
-    delete(&scene.claim_url("old"));
+    delete(&fixture.claim_url("old"));
     await_event(&new, "ProvisioningFailed", "mount its disk");
     await_event(&old.0, "VolumeLost", "mount its disk");
-    scene.await_status("it shows the problem", |status| status["problems"].to_string().contains("mount its disk"));
+    fixture.await_status("it shows the problem", |status| status["problems"].to_string().contains("mount its disk"));
     assert_eq!(on_node("node-1", &format!("ls -A {disk}")), "");
     assert!(get(&old.url())["metadata"]["deletionTimestamp"].is_null());
 
     on_node("node-1", &mount);
     await_gone(&old.url());
-    scene.await_running("user");
-    assert_eq!(scene.volumes_in("node-1", &disk), [scene.await_bound("new").name()]);
+    fixture.await_running("user");
+    assert_eq!(fixture.volumes_in("node-1", &disk), [fixture.await_bound("new").name()]);
 }
 
 #[test]
 fn a_wipe_waits_for_a_writer_that_kubernetes_has_forgotten() {
-    let scene = Scene::shared("writer");
-    scene.storage(3, json!({}));
-    let (pv, mount) = (scene.volume_on("node-3", "data"), format!("/opt/{}", scene.name));
+    let fixture = Fixture::shared("writer");
+    fixture.storage(3, json!({}));
+    let (pv, mount) = (fixture.volume_on("node-3", "data"), format!("/opt/{}", fixture.name));
     on_node("node-3", &format!("mkdir {mount}; mount --bind {} {mount}", pv.path()));
-    delete(&scene.claim_url("data"));
+    delete(&fixture.claim_url("data"));
     await_event(&pv.0, "VolumeFailedDelete", &mount);
     assert_eq!(on_node("node-3", &format!("cat {mount}/precious; umount {mount}")), pv.name());
     await_gone(&pv.url());
@@ -56,14 +60,14 @@ fn a_wipe_waits_for_a_writer_that_kubernetes_has_forgotten() {
 
 #[test]
 fn a_dead_agent_delays_no_other_node_and_catches_up_when_it_returns() {
-    let scene = Scene::alone("dead-agent");
-    scene.storage(3, json!({}));
-    let old = scene.volume_on("node-1", "old");
+    let fixture = Fixture::exclusive("dead-agent");
+    fixture.storage(3, json!({}));
+    let old = fixture.volume_on("node-1", "old");
     let agent = agent_pod("node-1");
     signal(&agent, "SIGSTOP");
-    scene.finally(await_berth);
+    fixture.finally(await_berth);
     let stopped = agent.clone();
-    scene.finally(move || {
+    fixture.finally(move || {
         drop(send(
             "DELETE",
             &format!("{BERTH_PODS}/{}?gracePeriodSeconds=1", text(&stopped["metadata"]["name"])),
@@ -72,9 +76,9 @@ fn a_dead_agent_delays_no_other_node_and_catches_up_when_it_returns() {
     });
 
     // More than the controller has requests or calls under way at once.
-    (0..40).for_each(|n| drop(scene.add_claim(claim_on("node-1", &format!("stuck-{n}"), &scene.name))));
-    delete(&scene.claim_url("old"));
-    scene.cycle("node-2", "elsewhere");
+    (0..40).for_each(|n| drop(fixture.add_claim(claim_on("node-1", &format!("stuck-{n}"), &fixture.name))));
+    delete(&fixture.claim_url("old"));
+    fixture.provision_and_reclaim("node-2", "elsewhere");
     assert!(old.is_intact());
     await_event(&old.0, "VolumeFailedDelete", "agent");
 
@@ -85,48 +89,48 @@ fn a_dead_agent_delays_no_other_node_and_catches_up_when_it_returns() {
 
 #[test]
 fn claims_converge_when_the_leader_is_killed_or_replaced_in_a_burst() {
-    let scene = Scene::alone("failover");
-    scene.finally(await_berth);
-    scene.storage(3, json!({}));
+    let fixture = Fixture::exclusive("failover");
+    fixture.finally(await_berth);
+    fixture.storage(3, json!({}));
     let first = leader();
     let first_pod = get(&format!("{BERTH_PODS}/{first}"));
     for n in 0..60 {
-        scene.add_claim(claim_on("node-1", &format!("c{n}"), &scene.name));
+        fixture.add_claim(claim_on("node-1", &format!("c{n}"), &fixture.name));
         match n {
             20 => signal(&first_pod, "SIGKILL"),
             40 => delete(&format!("{BERTH_PODS}/{first}")),
             _ => {}
         }
     }
-    let mut bound: Vec<_> = (0..60).map(|n| scene.await_bound(&format!("c{n}")).name()).collect();
+    let mut bound: Vec<_> = (0..60).map(|n| fixture.await_bound(&format!("c{n}")).name()).collect();
     bound.sort();
     assert_ne!(leader(), first);
-    assert_eq!(scene.volumes_in("node-1", &scene.pool()), bound);
-    let paths = format!("find {} -name data | wc -l", scene.pool());
+    assert_eq!(fixture.volumes_in("node-1", &fixture.pool()), bound);
+    let paths = format!("find {} -name data | wc -l", fixture.pool());
     until("each is committed", || on_node("node-1", &paths), |count| count == "60");
 }
 
 #[test]
 fn uninstalling_and_reinstalling_loses_nothing() {
-    let scene = Scene::alone("reinstall");
-    scene.storage(3, json!({}));
-    let [kept, released] = ["kept", "released"].map(|claim| scene.volume_on("node-2", claim));
-    scene.finally(|| install_berth(&[]));
+    let fixture = Fixture::exclusive("reinstall");
+    fixture.storage(3, json!({}));
+    let [kept, released] = ["kept", "released"].map(|claim| fixture.volume_on("node-2", claim));
+    fixture.finally(|| install_berth(&[]));
     run(&mut harness(&["run", "helm", "uninstall", "-n", "berth-system", "berth"]));
     eventually("Berth's pods are gone", || list(BERTH_PODS).is_empty());
     delete("/api/v1/namespaces/berth-system/secrets?labelSelector=app.kubernetes.io/part-of=berth");
     on_node("node-2", "rm -r /var/lib/berth/state");
 
     // A volume needs no Berth to be mounted.
-    scene.add_pod(objects::pod("reader", &["kept"]));
-    scene.await_running("reader");
-    assert_eq!(scene.exec("reader", "cat /kept/precious"), kept.name());
-    delete(&scene.claim_url("released"));
-    scene.add_claim(claim_on("node-2", "new", &scene.name));
-    assert!(!get(&scene.storage_url()).is_null() && released.is_intact());
+    fixture.add_pod(objects::pod("reader", &["kept"]));
+    fixture.await_running("reader");
+    assert_eq!(fixture.exec("reader", "cat /kept/precious"), kept.name());
+    delete(&fixture.claim_url("released"));
+    fixture.add_claim(claim_on("node-2", "new", &fixture.name));
+    assert!(!get(&fixture.storage_url()).is_null() && released.is_intact());
 
     install_berth(&[]);
     await_gone(&released.url());
     assert!(released.is_wiped() && kept.is_intact());
-    assert_eq!(scene.await_bound("new").annotation("pool-id"), kept.annotation("pool-id"));
+    assert_eq!(fixture.await_bound("new").annotation("pool-id"), kept.annotation("pool-id"));
 }

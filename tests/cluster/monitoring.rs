@@ -6,24 +6,28 @@ use std::{
 };
 
 use serde_json::{Value, json};
-
-use crate::{
-    api::*,
-    disk::{Disk, unmount},
-    objects::{self, claim_on, with},
-    scene::Scene,
-    support::{attempt, from_harness, http_get, until},
+use support::{
+    cluster::{
+        api::{BERTH_PODS, annotate, create, delete, list, patch, text},
+        disk::{Disk, unmount},
+        fixture::Fixture,
+        nodes::{harness, on_node},
+        objects::{self, claim_on, merged},
+    },
+    http::http_get,
+    process::{harness_variable, try_run},
+    wait::until,
 };
 
 fn render(values: &str) -> Result<Vec<Value>, String> {
-    let chart = format!("{}/manifests/chart", from_harness("BERTH_REPO"));
+    let chart = format!("{}/manifests/chart", harness_variable("BERTH_REPO"));
     let rendered =
-        attempt(&mut harness(&["run", "helm", "template", "berth", &chart, "-n", "berth-system", "--set", values]))?;
+        try_run(&mut harness(&["run", "helm", "template", "berth", &chart, "-n", "berth-system", "--set", values]))?;
     Ok(serde_saphyr::from_multiple(&rendered).unwrap())
 }
 
 /// Scrapes Berth's pods as the operator would for this PodMonitor.
-fn start_prometheus(scene: &Scene, monitor: &Value) -> u16 {
+fn start_prometheus(fixture: &Fixture, monitor: &Value) -> u16 {
     let (endpoint, names) =
         (&monitor["spec"]["podMetricsEndpoints"][0], &monitor["spec"]["selector"]["matchExpressions"][0]);
     let is_selected =
@@ -44,7 +48,7 @@ fn start_prometheus(scene: &Scene, monitor: &Value) -> u16 {
         "static_configs": Vec::from_iter(targets),
         "relabel_configs": serde_json::from_str::<Value>(&rules).unwrap(),
     });
-    let folder = format!("{}/{}", from_harness("BERTH_CLUSTER"), scene.name);
+    let folder = format!("{}/{}", harness_variable("BERTH_CLUSTER"), fixture.name);
     fs::create_dir(&folder).unwrap();
     fs::write(
         format!("{folder}/prometheus.yml"),
@@ -54,17 +58,17 @@ fn start_prometheus(scene: &Scene, monitor: &Value) -> u16 {
     let mut command = Command::new("prometheus");
     command.args(["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:9090"]);
     let mut process = command.current_dir(folder).stderr(Stdio::null()).spawn().unwrap();
-    scene.finally(move || drop(process.kill().and_then(|()| process.wait())));
+    fixture.finally(move || drop(process.kill().and_then(|()| process.wait())));
     until("Prometheus listens", || std::net::TcpStream::connect("127.0.0.1:9090").is_ok(), |listens| *listens);
     9090
 }
 
 #[test]
 fn every_query_of_the_dashboard_and_the_alerts_finds_what_it_is_for() {
-    let scene = Scene::alone("prometheus");
+    let fixture = Fixture::exclusive("prometheus");
     let objects = render("monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true").unwrap();
     let of_kind = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
-    let port = start_prometheus(&scene, of_kind("PodMonitor"));
+    let port = start_prometheus(&fixture, of_kind("PodMonitor"));
     let await_series = |query: &str, label: &str| {
         let escaped: String =
             query.replace("$__rate_interval", "1m").bytes().map(|byte| format!("%{byte:02x}")).collect();
@@ -75,16 +79,16 @@ fn every_query_of_the_dashboard_and_the_alerts_finds_what_it_is_for() {
     };
 
     // A full pool, a volume over its size, a failing wipe, a waiting claim, an orphan and a lost disk.
-    let (disk, at) = (Disk::new(&scene, "lost", 32), format!("{}/pool", scene.disk()));
+    let (disk, at) = (Disk::new(&fixture, "lost", 32), format!("{}/pool", fixture.disk()));
     disk.mount("node-2", &at);
-    scene.storage_on_disks(&[20], json!({"cleanup": {"method": "Script", "script": "unknown"}, "nodeSelector": {"kubernetes.io/hostname": "node-1"}}));
-    patch(&scene.storage_url(), json!({"spec": {"nodeSelector": null}}));
-    let [greedy, _, orphan] = ["greedy", "doomed", "orphan"].map(|claim| scene.volume_on("node-1", claim));
-    let lost = scene.volume_on("node-2", "lost");
+    fixture.storage_on_disks(&[20], json!({"cleanup": {"method": "Script", "script": "unknown"}, "nodeSelector": {"kubernetes.io/hostname": "node-1"}}));
+    patch(&fixture.storage_url(), json!({"spec": {"nodeSelector": null}}));
+    let [greedy, _, orphan] = ["greedy", "doomed", "orphan"].map(|claim| fixture.volume_on("node-1", claim));
+    let lost = fixture.volume_on("node-2", "lost");
     on_node("node-1", &format!("head -c 18M /dev/zero >{}/more", greedy.path()));
     patch(&orphan.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
-    [orphan.url(), scene.claim_url("orphan"), scene.claim_url("doomed")].iter().for_each(|url| delete(url));
-    scene.add_claim(with(claim_on("node-1", "huge", &scene.name), objects::claim("huge", &scene.name, "1Ti")));
+    [orphan.url(), fixture.claim_url("orphan"), fixture.claim_url("doomed")].iter().for_each(|url| delete(url));
+    fixture.add_claim(merged(claim_on("node-1", "huge", &fixture.name), objects::claim("huge", &fixture.name, "1Ti")));
     unmount("node-2", &at);
 
     let dashboard: Value = serde_json::from_str(&text(&of_kind("ConfigMap")["data"]["berth.json"])).unwrap();
@@ -98,14 +102,14 @@ fn every_query_of_the_dashboard_and_the_alerts_finds_what_it_is_for() {
             "BerthPoolHung" => await_series(&query.replace("== 1", "== 0"), r#""node":"node-1""#),
             "BerthNoLeader" => await_series(query.trim_start_matches("absent"), ""),
             "BerthWipeFailing" => query.split(" or ").for_each(|half| await_series(half, r#""node":"node-1""#)),
-            "BerthVolumeOverSize" => await_series(&query, &format!(r#""namespace":"{}""#, scene.name)),
+            "BerthVolumeOverSize" => await_series(&query, &format!(r#""namespace":"{}""#, fixture.name)),
             "BerthPoolMissing" | "BerthNodeLost" => await_series(&query, r#""node":"node-2""#),
             _ => await_series(&query, ""),
         }
     }
     annotate(&lost.url(), "abandoned", Some(&lost.uid()));
-    patch(&scene.storage_url(), json!({"spec": {"cleanup": {"method": "Auto", "script": null}}}));
-    scene.reclaim("greedy", &greedy);
+    patch(&fixture.storage_url(), json!({"spec": {"cleanup": {"method": "Auto", "script": null}}}));
+    fixture.reclaim("greedy", &greedy);
 }
 
 #[test]

@@ -2,50 +2,27 @@
 
 use std::{
     io::Write,
-    path::Path,
     process::{Command, Stdio},
 };
 
-use serde_json::{Value, json};
-
-use crate::{
-    api::*,
-    bay::{Bay, NODE},
-    disk::{Disk, unmount},
-    objects::{self, claim, claim_on},
-    scene::Scene,
-    support::{from_harness, run, until},
+use serde_json::json;
+use support::{
+    cluster::{
+        api::{await_event, await_gone, delete, get, node_url, patch},
+        disk::{Disk, unmount},
+        fixture::Fixture,
+        nodes::{DEVICE_NODE, harness},
+        objects::{self, claim, claim_on},
+        plugin::{expect, items, kubectl_berth, with_plugin_on_path},
+        raw_devices::RawDevices,
+    },
+    process::{harness_variable, run},
+    wait::until,
 };
-
-fn through_kubectl(mut command: Command) -> Command {
-    let folder = Path::new(&from_harness("BERTH_PLUGIN")).parent().unwrap().display().to_string();
-    command.env("PATH", format!("{folder}:{}", from_harness("PATH"))).stdin(Stdio::null());
-    command
-}
-
-/// The exit code, and standard output followed by standard error.
-pub fn berth(words: &str) -> (i32, String) {
-    let output = through_kubectl(harness(&["run", "kubectl", "berth"])).args(words.split(' ')).output().unwrap();
-    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-}
-
-#[track_caller]
-pub fn expect(words: &str, code: i32, says: &str) -> String {
-    let (found, output) = berth(words);
-    assert!(found == code && output.contains(says) && !output.contains('\x1b'), "{words}: exit code {found}\n{output}");
-    output
-}
-
-#[track_caller]
-pub fn items(words: &str) -> Vec<Value> {
-    let output = berth(&format!("{words} -o json")).1;
-    let first = serde_json::Deserializer::from_str(&output).into_iter::<Value>().next().unwrap();
-    first.expect(&output)["items"].as_array().unwrap().clone()
-}
 
 /// Runs on a terminal, where `answer` is typed.
 fn on_terminal(words: &str, answer: &str) -> String {
-    let mut command = through_kubectl(harness(&[
+    let mut command = with_plugin_on_path(harness(&[
         "run",
         "script",
         "--quiet",
@@ -67,9 +44,9 @@ fn on_terminal(words: &str, answer: &str) -> String {
 
 #[test]
 fn the_plugin_follows_kubectls_habits() {
-    let scene = Scene::shared("habits");
-    scene.storage(3, json!({}));
-    let (pv, namespace) = (scene.volume_on("node-1", "data"), &scene.name);
+    let fixture = Fixture::shared("habits");
+    fixture.storage(3, json!({}));
+    let (pv, namespace) = (fixture.volume_on("node-1", "data"), &fixture.name);
     assert!(!expect("volumes", 0, "").contains(&pv.name()));
     for scope in [&format!("-n {namespace}"), "-A", "--node node-1"] {
         expect(&format!("volumes {scope}"), 0, &pv.name());
@@ -84,10 +61,10 @@ fn the_plugin_follows_kubectls_habits() {
     );
     let fields = ["claim", "node", "state", "sizeEnforced"].map(|field| measured[field].clone());
     assert_eq!(json!(fields), json!(["data", "node-1", "Bound", false]));
-    assert!(items("pools --node node-1").iter().any(|pool| pool["path"] == scene.pool() && pool["volumes"] == 1));
+    assert!(items("pools --node node-1").iter().any(|pool| pool["path"] == fixture.pool() && pool["volumes"] == 1));
 
-    let config = format!("{}/admin.conf", from_harness("BERTH_CLUSTER"));
-    let mut alone = Command::new(from_harness("BERTH_PLUGIN"));
+    let config = format!("{}/admin.conf", harness_variable("BERTH_CLUSTER"));
+    let mut alone = Command::new(harness_variable("BERTH_PLUGIN"));
     assert!(
         run(alone.args(["pools", "--kubeconfig", &config, "--context", "berth"]).env("KUBECONFIG", "/nowhere"))
             .contains("[#")
@@ -100,10 +77,10 @@ fn the_plugin_follows_kubectls_habits() {
 
 #[test]
 fn why_gives_a_verdict_for_each_node_and_a_cordon_changes_it() {
-    let scene = Scene::shared("why");
-    scene.storage_on_disks(&[16, 64], json!({}));
-    let (why, pool) = (format!("why data -n {}", scene.name), scene.disk_pool());
-    scene.add_claim(claim("data", &scene.name, "32Mi"));
+    let fixture = Fixture::shared("why");
+    fixture.storage_on_disks(&[16, 64], json!({}));
+    let (why, pool) = (format!("why data -n {}", fixture.name), fixture.disk_pool());
+    fixture.add_claim(claim("data", &fixture.name, "32Mi"));
     expect(&why, 0, "waits for a pod");
     assert_eq!(
         json!(Vec::from_iter(items(&why).iter().map(|verdict| verdict["fits"].clone()))),
@@ -113,27 +90,27 @@ fn why_gives_a_verdict_for_each_node_and_a_cordon_changes_it() {
     expect(&format!("cordon node-2 {pool} --dry-run"), 0, "dry run");
     expect(&why, 0, "it is full");
     expect(&format!("cordon node-2 {pool}"), 0, "no new volumes");
-    scene.add_pod(objects::pod("user", &["data"]));
+    fixture.add_pod(objects::pod("user", &["data"]));
     expect(&why, 3, "it is cordoned");
-    expect("status -o wide", 3, &format!("{}/data", scene.name));
+    expect("status -o wide", 3, &format!("{}/data", fixture.name));
     expect(&format!("uncordon node-2 {pool}"), 0, "again");
-    assert_eq!(scene.node_of("user"), "node-2");
+    assert_eq!(fixture.node_of("user"), "node-2");
     expect(&why, 0, "has its volume on node node-2");
 }
 
 #[test]
 fn volumes_are_undeleted_adopted_and_purged_and_nothing_is_lost_unasked() {
-    let scene = Scene::shared("mend");
-    scene.storage(3, json!({"cleanup": {"delay": "1h"}}));
-    let [oops, orphan, junk] = ["oops", "orphan", "junk"].map(|claim| scene.volume_on("node-1", claim));
-    let namespace = format!("-n {}", scene.name);
+    let fixture = Fixture::shared("mend");
+    fixture.storage(3, json!({"cleanup": {"delay": "1h"}}));
+    let [oops, orphan, junk] = ["oops", "orphan", "junk"].map(|claim| fixture.volume_on("node-1", claim));
+    let namespace = format!("-n {}", fixture.name);
     expect(&format!("purge {} --yes", oops.name()), 1, "no orphan");
     expect(&format!("adopt {} thief {namespace}", oops.name()), 1, "has it");
-    delete(&scene.url("persistentvolumeclaims"));
+    delete(&fixture.url("persistentvolumeclaims"));
     await_event(&oops.0, "VolumeDeleteDelayed", "undelete");
     expect("check-uninstall -o wide", 3, &oops.name());
     expect(&format!("undelete oops {namespace}"), 0, "The claim is bound");
-    assert!(scene.await_bound("oops").is_intact());
+    assert!(fixture.await_bound("oops").is_intact());
 
     for pv in [&orphan, &junk] {
         patch(&pv.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
@@ -142,7 +119,7 @@ fn volumes_are_undeleted_adopted_and_purged_and_nothing_is_lost_unasked() {
     }
     assert_eq!(items(&format!("orphans {namespace}")).len(), 2);
     expect(&format!("adopt {} heir {namespace}", orphan.name()), 0, "The claim is bound");
-    assert!(scene.await_bound("heir").is_intact());
+    assert!(fixture.await_bound("heir").is_intact());
 
     let purge = format!("purge {}", junk.name());
     expect(&purge, 1, "give --yes");
@@ -155,11 +132,11 @@ fn volumes_are_undeleted_adopted_and_purged_and_nothing_is_lost_unasked() {
 
 #[test]
 fn a_used_device_is_explained_enrolled_and_its_wipe_followed() {
-    let scene = Scene::alone("enrol");
-    let bay = Bay::new(&scene, &[16, 96]);
-    bay.loops[1].sh("mkswap --quiet $DEVICE");
-    bay.offer(json!({"cleanup": {"method": "Shred", "passes": 100}}));
-    let [blank, used] = [0, 1].map(|n| format!("{NODE} {}/{n}", scene.disk()));
+    let fixture = Fixture::exclusive("enrol");
+    let raw_devices = RawDevices::new(&fixture, &[16, 96]);
+    raw_devices.loops[1].sh("mkswap --quiet $DEVICE");
+    raw_devices.offer(json!({"cleanup": {"method": "Shred", "passes": 100}}));
+    let [blank, used] = [0, 1].map(|n| format!("{DEVICE_NODE} {}/{n}", fixture.disk()));
     expect("devices", 0, "signature of swap");
     assert!(on_terminal("devices", "").contains("\x1b[31mLeftAlone"));
     expect(&format!("enrol {blank} --yes"), 1, "only a device that is left alone");
@@ -167,25 +144,25 @@ fn a_used_device_is_explained_enrolled_and_its_wipe_followed() {
     let wipes =
         until("it has an estimate", || items("wipes"), |wipes| wipes.iter().any(|wipe| wipe["secondsLeft"].is_u64()));
     assert!(wipes.iter().any(|wipe| wipe["totalBytes"] == 101_u64 * (96 << 20)));
-    let screen = on_terminal(&format!("wipes --watch --node {NODE}"), "");
+    let screen = on_terminal(&format!("wipes --watch --node {DEVICE_NODE}"), "");
     assert!(screen.contains(" left") && screen.contains("done"), "{screen}");
-    assert!(bay.loops[1].is_zeroed());
+    assert!(raw_devices.loops[1].is_zeroed());
 }
 
 #[test]
 fn a_dead_disk_is_forgotten_only_if_it_is_dead_and_not_held() {
-    let scene = Scene::alone("forget");
-    scene.clear_ledger();
-    let (disk, at) = (Disk::new(&scene, "dead", 32), scene.disk());
+    let fixture = Fixture::exclusive("forget");
+    fixture.clear_node_records();
+    let (disk, at) = (Disk::new(&fixture, "dead", 32), fixture.disk());
     disk.mount("node-2", &at);
-    scene.storage(1, json!({"localPath": [at], "nodeSelector": {"kubernetes.io/hostname": "node-2"}}));
-    let (pv, forget) = (scene.volume_on("node-2", "data"), format!("forget node-2 {at} --yes"));
-    assert!(!berth("status -o wide").1.contains(&format!("{}/data", scene.name)));
+    fixture.storage(1, json!({"localPath": [at], "nodeSelector": {"kubernetes.io/hostname": "node-2"}}));
+    let (pv, forget) = (fixture.volume_on("node-2", "data"), format!("forget node-2 {at} --yes"));
+    assert!(!kubectl_berth("status -o wide").1.contains(&format!("{}/data", fixture.name)));
     expect(&forget, 1, "in order");
 
     expect("hold node-2", 0, "gives up no volume");
     unmount("node-2", &at);
-    scene.await_status("it is lost", |status| status["lostVolumes"] == 1);
+    fixture.await_status("it is lost", |status| status["lostVolumes"] == 1);
     expect("status -o wide", 3, &format!("volume {} is lost", pv.name()));
     expect(&forget, 1, "under a hold");
     expect("hold --release node-2", 0, "ends");
@@ -193,6 +170,6 @@ fn a_dead_disk_is_forgotten_only_if_it_is_dead_and_not_held() {
     assert!(get(&pv.url())["metadata"]["annotations"]["storage.berth.dev/abandoned"].is_null());
     expect(&forget, 0, "1 volumes are given up");
     disk.mount("node-2", &at);
-    scene.add_claim(claim_on("node-2", "data", &scene.name));
-    assert!(scene.await_bound("data").name() != pv.name() && pv.is_intact());
+    fixture.add_claim(claim_on("node-2", "data", &fixture.name));
+    assert!(fixture.await_bound("data").name() != pv.name() && pv.is_intact());
 }

@@ -1,12 +1,16 @@
 //! The LocalStorage resource, its class, and the chart.
 
 use serde_json::{Value, json};
-
-use crate::{
-    api::*,
-    objects::with,
-    scene::Scene,
-    support::{attempt, eventually, from_harness, until},
+use support::{
+    cluster::{
+        api::{CLASSES, STORAGES, delete, get, patch, send},
+        berth::agent_pod,
+        fixture::Fixture,
+        nodes::{harness, kubectl, on_node},
+        objects::merged,
+    },
+    process::{harness_variable, try_run},
+    wait::{eventually, until},
 };
 
 fn has_problem(status: &Value, words: &str) -> bool {
@@ -15,7 +19,7 @@ fn has_problem(status: &Value, words: &str) -> bool {
 
 #[test]
 fn the_schema_rejects_nonsense_and_changes_to_what_is_immutable() {
-    let scene = Scene::shared("schema");
+    let fixture = Fixture::shared("schema");
     for (spec, words) in [
         (json!({"localPath": []}), "at least 1"),
         (json!({"localPath": ["mnt/a"]}), "absolute"),
@@ -43,14 +47,15 @@ fn the_schema_rejects_nonsense_and_changes_to_what_is_immutable() {
         (json!({"storageClass": {"reclaimPolicy": "Recycle"}}), "Retain"),
     ] {
         let (code, message) =
-            send("POST", &format!("{STORAGES}?dryRun=All"), &scene.storage_object("x", spec)).unwrap_err();
+            send("POST", &format!("{STORAGES}?dryRun=All"), &fixture.storage_object("x", spec)).unwrap_err();
         assert!(code == 422 && message.contains(words), "{message}");
     }
-    scene.storage(3, json!({}));
+    fixture.storage(3, json!({}));
     for class in
         [json!({"name": "other"}), json!({"reclaimPolicy": "Retain"}), json!({"volumeBindingMode": "Immediate"})]
     {
-        let (_, message) = send("PATCH", &scene.storage_url(), &json!({"spec": {"storageClass": class}})).unwrap_err();
+        let (_, message) =
+            send("PATCH", &fixture.storage_url(), &json!({"spec": {"storageClass": class}})).unwrap_err();
         assert!(message.contains("immutable"), "{message}");
     }
     assert!(kubectl(&["explain", "localstorage.spec.requireMount"]).contains("root filesystem"));
@@ -58,27 +63,27 @@ fn the_schema_rejects_nonsense_and_changes_to_what_is_immutable() {
 
 #[test]
 fn every_example_is_accepted() {
-    let _scene = Scene::shared("examples");
-    let examples = format!("{}/manifests/examples", from_harness("BERTH_REPO"));
+    let _scene = Fixture::shared("examples");
+    let examples = format!("{}/manifests/examples", harness_variable("BERTH_REPO"));
     let accepted = kubectl(&["apply", "--dry-run=server", "--validate=strict", "-f", &examples]);
     assert!(accepted.lines().count() >= std::fs::read_dir(examples).unwrap().count());
 }
 
 #[test]
 fn a_path_that_leads_out_of_the_roots_shows_in_the_status_and_is_not_touched() {
-    let scene = Scene::shared("confined");
-    let (name, disk) = (&scene.name, scene.disk());
+    let fixture = Fixture::shared("confined");
+    let (name, disk) = (&fixture.name, fixture.disk());
     let (sibling, outside) = (format!("/var/lib/berth/pools2-{name}"), format!("/opt/{name}"));
     on_node(
         "node-1",
         &format!("mkdir {sibling} {outside} {disk}; touch {outside}/canary; ln -s {outside} {disk}/link"),
     );
     let paths = json!([sibling, outside, format!("{disk}/link"), format!("{disk}/link/pool")]);
-    scene.storage(
+    fixture.storage(
         0,
         json!({"localPath": paths, "requireMount": false, "nodeSelector": {"kubernetes.io/hostname": "node-1"}}),
     );
-    let status = scene
+    let status = fixture
         .await_status("all four are refused", |status| status["problems"].as_array().is_some_and(|all| all.len() == 4));
     assert!(has_problem(&status, "agent.hostRoots") && has_problem(&status, "link"), "{status}");
     assert_eq!(on_node("node-1", &format!("find {sibling} {outside} -mindepth 1")), format!("{outside}/canary"));
@@ -86,18 +91,19 @@ fn a_path_that_leads_out_of_the_roots_shows_in_the_status_and_is_not_touched() {
 
 #[test]
 fn a_class_that_belongs_to_another_is_never_overwritten() {
-    let scene = Scene::shared("conflict");
-    let class = format!("{CLASSES}/{}", scene.name);
-    let foreign = scene.own(CLASSES, json!({"metadata": {"name": scene.name}, "provisioner": "other.example.com"}));
-    scene.storage(3, json!({}));
-    scene.await_status("it names the other provisioner", |status| has_problem(status, "other.example.com"));
+    let fixture = Fixture::shared("conflict");
+    let class = format!("{CLASSES}/{}", fixture.name);
+    let foreign =
+        fixture.create_owned(CLASSES, json!({"metadata": {"name": fixture.name}, "provisioner": "other.example.com"}));
+    fixture.storage(3, json!({}));
+    fixture.await_status("it names the other provisioner", |status| has_problem(status, "other.example.com"));
     assert_eq!(get(&class), foreign);
 
     delete(&class);
-    scene.await_status("it is ready", |status| status["conditions"][0]["status"] == "True");
-    let rival = format!("{}-rival", scene.name);
-    let spec = json!({"storageClass": {"name": scene.name, "mountOptions": ["ro"]}, "localPath": [format!("{}-rival", scene.pool())]});
-    scene.own(STORAGES, scene.storage_object(&rival, spec));
+    fixture.await_status("it is ready", |status| status["conditions"][0]["status"] == "True");
+    let rival = format!("{}-rival", fixture.name);
+    let spec = json!({"storageClass": {"name": fixture.name, "mountOptions": ["ro"]}, "localPath": [format!("{}-rival", fixture.pool())]});
+    fixture.create_owned(STORAGES, fixture.storage_object(&rival, spec));
     until(
         "the rival is told",
         || get(&format!("{STORAGES}/{rival}")),
@@ -108,32 +114,32 @@ fn a_class_that_belongs_to_another_is_never_overwritten() {
 
 #[test]
 fn deleting_a_class_or_a_local_storage_destroys_nothing_and_its_volumes_are_still_cleaned() {
-    let scene = Scene::shared("deleted");
-    scene.storage(3, json!({}));
-    let [first, second] = ["first", "second"].map(|claim| scene.volume_on("node-3", claim));
-    let class = format!("{CLASSES}/{}", scene.name);
+    let fixture = Fixture::shared("deleted");
+    fixture.storage(3, json!({}));
+    let [first, second] = ["first", "second"].map(|claim| fixture.volume_on("node-3", claim));
+    let class = format!("{CLASSES}/{}", fixture.name);
     delete(&class);
     eventually("the class is back", || !get(&class).is_null());
 
-    delete(&scene.storage_url());
-    scene.reclaim("first", &first);
+    delete(&fixture.storage_url());
+    fixture.reclaim("first", &first);
     assert!(second.is_intact());
-    scene.storage(3, json!({"storageClass": {"mountOptions": ["noatime"]}}));
+    fixture.storage(3, json!({"storageClass": {"mountOptions": ["noatime"]}}));
     until("the class is the new one", || get(&class), |class| class["mountOptions"] == json!(["noatime"]));
-    assert_eq!(scene.volume_on("node-3", "third").annotation("pool-id"), second.annotation("pool-id"));
+    assert_eq!(fixture.volume_on("node-3", "third").annotation("pool-id"), second.annotation("pool-id"));
 }
 
 #[test]
 fn the_controller_is_restricted_and_the_agent_has_no_token() {
-    let scene = Scene::shared("restricted");
-    patch(&scene.url(""), json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}));
+    let fixture = Fixture::shared("restricted");
+    patch(&fixture.url(""), json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}));
     let admit = |workload: &str| {
         let template = get(&format!("/apis/apps/v1/namespaces/berth-system/{workload}"))["spec"]["template"].clone();
-        let pod = with(
+        let pod = merged(
             template,
             json!({"metadata": {"name": "copy"}, "spec": {"serviceAccount": null, "serviceAccountName": null}}),
         );
-        send("POST", &scene.url("pods?dryRun=All"), &pod)
+        send("POST", &fixture.url("pods?dryRun=All"), &pod)
     };
     until("the profile is enforced", || admit("daemonsets/berth-agent"), |result| matches!(result, Err((403, _))))
         .unwrap_err();
@@ -143,7 +149,7 @@ fn the_controller_is_restricted_and_the_agent_has_no_token() {
     let can = |request: &str| {
         let mut ask =
             harness(&["run", "kubectl", "auth", "can-i", "--as=system:serviceaccount:berth-system:berth-controller"]);
-        attempt(ask.args(request.split(' '))).is_ok()
+        try_run(ask.args(request.split(' '))).is_ok()
     };
     assert!(can("create persistentvolumes"));
     for request in

@@ -1,93 +1,99 @@
 //! The runbooks' steps for a disk that has images on it.
 
 use serde_json::{Value, json};
-
-use crate::{
-    api::*,
-    bay::NODE,
-    disk::{self, Disk, unmount},
-    objects::{self, Pv, claim_on, with},
-    plugin,
-    scene::Scene,
-    support::until,
+use support::{
+    cluster::{
+        api::{BERTH_PODS, annotate, await_event, await_gone, delete, get, node_url, patch, text},
+        berth::{agent_pod, await_berth},
+        disk::{self, Disk, unmount},
+        fixture::Fixture,
+        nodes::{DEVICE_NODE, on_node},
+        objects::{self, claim_on, merged},
+        plugin,
+        pv::Pv,
+    },
+    wait::until,
 };
 
-fn run_pod(scene: &Scene) {
-    scene.add_pod(objects::pod("user", &["data"]));
-    scene.await_running("user");
+fn run_pod(fixture: &Fixture) {
+    fixture.add_pod(objects::pod("user", &["data"]));
+    fixture.await_running("user");
 }
 
-fn end_pod(scene: &Scene) {
-    delete(&scene.url("pods/user"));
-    await_gone(&scene.url("pods/user"));
+fn end_pod(fixture: &Fixture) {
+    delete(&fixture.url("pods/user"));
+    await_gone(&fixture.url("pods/user"));
 }
 
 /// An image with data, which a running pod uses.
-fn image<'a>(scene: &'a Scene) -> (Disk<'a>, Pv) {
-    let disk = Disk::new(scene, "images", 64);
-    disk.mount(NODE, &scene.disk());
-    scene.storage(
+fn image<'a>(fixture: &'a Fixture) -> (Disk<'a>, Pv) {
+    let disk = Disk::new(fixture, "images", 64);
+    disk.mount(DEVICE_NODE, &fixture.disk());
+    fixture.storage(
         1,
-        with(disk::spec("Image", &scene.disk()), json!({"nodeSelector": {"kubernetes.io/hostname": NODE}})),
+        merged(
+            disk::storage_spec("Image", &fixture.disk()),
+            json!({"nodeSelector": {"kubernetes.io/hostname": DEVICE_NODE}}),
+        ),
     );
-    scene.add_claim(claim_on(NODE, "data", &scene.name));
-    let pv = scene.await_bound("data");
-    run_pod(scene);
-    scene.exec("user", "echo precious >/data/file");
+    fixture.add_claim(claim_on(DEVICE_NODE, "data", &fixture.name));
+    let pv = fixture.await_bound("data");
+    run_pod(fixture);
+    fixture.exec("user", "echo precious >/data/file");
     (disk, pv)
 }
 
 /// The disk's own loop device goes away only when its filesystem is really released.
 fn await_released(disk: &Disk, pv: &Pv) {
     let left = format!("losetup --associated {}; ls /run/berth/volumes | grep {} || true", disk.file, pv.name());
-    until("nothing holds the disk", || on_node(NODE, &left), String::is_empty);
+    until("nothing holds the disk", || on_node(DEVICE_NODE, &left), String::is_empty);
 }
 
 #[test]
 fn after_a_drain_the_disk_unmounts_and_afterwards_its_pods_start() {
-    let scene = Scene::alone("drained");
-    let (disk, pv) = image(&scene);
+    let fixture = Fixture::exclusive("drained");
+    let (disk, pv) = image(&fixture);
     // The image then holds a mount of the last agent's container, and none of the host.
-    delete(&format!("{BERTH_PODS}/{}", text(&agent_pod(NODE)["metadata"]["name"])));
+    delete(&format!("{BERTH_PODS}/{}", text(&agent_pod(DEVICE_NODE)["metadata"]["name"])));
     await_berth();
-    let set_unschedulable = |value: Value| patch(&node_url(NODE), json!({"spec": {"unschedulable": value}}));
-    scene.finally(move || set_unschedulable(Value::Null));
+    let set_unschedulable = |value: Value| patch(&node_url(DEVICE_NODE), json!({"spec": {"unschedulable": value}}));
+    fixture.finally(move || set_unschedulable(Value::Null));
     set_unschedulable(json!(true));
-    end_pod(&scene);
-    unmount(NODE, &scene.disk());
+    end_pod(&fixture);
+    unmount(DEVICE_NODE, &fixture.disk());
     await_released(&disk, &pv);
 
-    disk.mount(NODE, &scene.disk());
+    disk.mount(DEVICE_NODE, &fixture.disk());
     set_unschedulable(Value::Null);
-    run_pod(&scene);
-    assert_eq!(scene.exec("user", "cat /data/file"), "precious");
+    run_pod(&fixture);
+    assert_eq!(fixture.exec("user", "cat /data/file"), "precious");
 }
 
 #[test]
 fn a_cordoned_disk_serves_its_pods_unmounts_without_them_and_leaves_nothing_when_forgotten() {
-    let scene = Scene::shared("cordoned-images");
-    let ((disk, pv), at) = (image(&scene), scene.disk());
-    let uncordon = format!("uncordon {NODE} {}", pv.annotation("pool-id"));
-    scene.finally(move || drop(plugin::berth(&uncordon)));
-    plugin::expect(&format!("cordon {NODE} {at}"), 0, &format!("until the pods end: {}", pv.name()));
-    end_pod(&scene);
-    assert!(!plugin::expect(&format!("cordon {NODE} {at}"), 0, "no new volumes").contains("busy"));
-    run_pod(&scene);
-    assert_eq!(scene.exec("user", "cat /data/file"), "precious");
+    let fixture = Fixture::shared("cordoned-images");
+    let ((disk, pv), at) = (image(&fixture), fixture.disk());
+    let uncordon = format!("uncordon {DEVICE_NODE} {}", pv.annotation("pool-id"));
+    fixture.finally(move || drop(plugin::kubectl_berth(&uncordon)));
+    plugin::expect(&format!("cordon {DEVICE_NODE} {at}"), 0, &format!("until the pods end: {}", pv.name()));
+    end_pod(&fixture);
+    assert!(!plugin::expect(&format!("cordon {DEVICE_NODE} {at}"), 0, "no new volumes").contains("busy"));
+    run_pod(&fixture);
+    assert_eq!(fixture.exec("user", "cat /data/file"), "precious");
 
-    end_pod(&scene);
-    unmount(NODE, &at);
-    await_event(&get(&scene.claim_url("data")), "VolumeLost", "is lost");
-    plugin::expect(&format!("forget {NODE} {at} --yes"), 0, "given up");
+    end_pod(&fixture);
+    unmount(DEVICE_NODE, &at);
+    await_event(&get(&fixture.claim_url("data")), "VolumeLost", "is lost");
+    plugin::expect(&format!("forget {DEVICE_NODE} {at} --yes"), 0, "given up");
     await_released(&disk, &pv);
 }
 
 #[test]
 fn an_image_that_is_given_up_on_a_working_disk_loses_its_loop_device() {
-    let scene = Scene::shared("given-up-image");
-    let (disk, pv) = image(&scene);
+    let fixture = Fixture::shared("given-up-image");
+    let (disk, pv) = image(&fixture);
     annotate(&pv.url(), "abandoned", Some(&pv.uid()));
     await_gone(&pv.url());
-    unmount(NODE, &scene.disk());
+    unmount(DEVICE_NODE, &fixture.disk());
     await_released(&disk, &pv);
 }

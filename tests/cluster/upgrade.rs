@@ -3,15 +3,19 @@
 use std::{fs, path::PathBuf};
 
 use serde_json::{Value, json};
-
-use crate::{
-    api::*,
-    bay::{Bay, NODE},
-    disk,
-    loops::Loop,
-    objects::{self, Pv, with},
-    scene::Scene,
-    support::{from_harness, run, until},
+use support::{
+    cluster::{
+        api::{BERTH_PODS, STORAGES, await_gone, delete, get, list, patch, text},
+        disk,
+        fixture::Fixture,
+        nodes::{DEVICE_NODE, harness, kubectl, node_file, on_node},
+        objects::{self, merged},
+        pv::Pv,
+        raw_devices::RawDevices,
+    },
+    loop_device::LoopDevice,
+    process::{harness_variable, run},
+    wait::until,
 };
 
 const AGENTS: &str = "/apis/apps/v1/namespaces/berth-system/daemonsets/berth-agent";
@@ -39,7 +43,7 @@ fn switch(controller: &str, agents: &str) {
     eprintln!("Controller: {controller}. Agents: {agents}.");
     let strategy = if agents == controller { "RollingUpdate" } else { "OnDelete" };
     patch(AGENTS, json!({"spec": {"updateStrategy": {"type": strategy}}}));
-    let tree = from_harness(if controller == OLD { "BERTH_OLD_TREE" } else { "BERTH_REPO" });
+    let tree = harness_variable(if controller == OLD { "BERTH_OLD_TREE" } else { "BERTH_REPO" });
     let (chart, tag) = (format!("{tree}/manifests/chart"), format!("image.tag={controller}"));
     run(&mut harness(&[
         "run",
@@ -71,11 +75,11 @@ fn switch(controller: &str, agents: &str) {
     );
 }
 
-struct Site<'a> {
-    scene: &'a Scene,
-    bay: Bay<'a>,
+struct UpgradeFixture<'a> {
+    fixture: &'a Fixture,
+    raw_devices: RawDevices<'a>,
     /// Mounted at `<disk>-dedicated/<index>`, also after a reboot.
-    disks: Vec<Loop>,
+    disks: Vec<LoopDevice>,
 }
 
 /// A pod with a volume of each kind, at `/<kind>`.
@@ -86,34 +90,34 @@ struct Tenant {
     mib: u64,
 }
 
-impl<'a> Site<'a> {
-    fn new(scene: &'a Scene) -> Self {
-        let (cluster, mounts) = (from_harness("BERTH_CLUSTER"), format!("{}-dedicated", scene.disk()));
-        let file = |n| PathBuf::from(format!("{cluster}/{}-dedicated-{n}", scene.name));
-        let disks = Vec::from_iter((0..DISKS).map(|n| Loop::new(&file(n), DISK_MIB + 100)));
+impl<'a> UpgradeFixture<'a> {
+    fn new(fixture: &'a Fixture) -> Self {
+        let (cluster, mounts) = (harness_variable("BERTH_CLUSTER"), format!("{}-dedicated", fixture.disk()));
+        let file = |n| PathBuf::from(format!("{cluster}/{}-dedicated-{n}", fixture.name));
+        let disks = Vec::from_iter((0..DISKS).map(|n| LoopDevice::new(&file(n), DISK_MIB + 100)));
         disks.iter().for_each(|disk| drop(disk.sh("mkfs.xfs -q $DEVICE")));
-        let line = |(n, disk): (usize, &Loop)| format!("{} {mounts}/{n} xfs X-mount.mkdir 0 0\n", disk.node);
-        let fstab = format!("{cluster}/{NODE}/fstab");
+        let line = |(n, disk): (usize, &LoopDevice)| format!("{} {mounts}/{n} xfs X-mount.mkdir 0 0\n", disk.node);
+        let fstab = format!("{cluster}/{DEVICE_NODE}/fstab");
         fs::write(&fstab, String::from_iter(disks.iter().enumerate().map(line))).unwrap();
-        on_node(NODE, &format!("mount --all --fstab {fstab}"));
+        on_node(DEVICE_NODE, &format!("mount --all --fstab {fstab}"));
 
-        let site = Self { scene, bay: Bay::new(scene, &[DISK_MIB; DISKS]), disks };
+        let upgrade = Self { fixture, raw_devices: RawDevices::new(fixture, &[DISK_MIB; DISKS]), disks };
         for (layout, path) in [
-            ("Directory", scene.pool()),
-            ("Image", format!("{}-images", scene.pool())),
+            ("Directory", fixture.pool()),
+            ("Image", format!("{}-images", fixture.pool())),
             ("Dedicated", format!("{mounts}/*")),
-            ("Device", format!("{}/*", scene.disk())),
+            ("Device", format!("{}/*", fixture.disk())),
         ] {
             let volumes = if layout == "Image" { json!({"fsType": "xfs"}) } else { json!({}) };
-            let particulars = json!({"nodeSelector": {"kubernetes.io/hostname": NODE}, "volumes": volumes});
-            let storage = scene.storage_object(&site.class(layout), particulars);
-            scene.own(STORAGES, with(storage, json!({"spec": disk::spec(layout, &path)})));
+            let extra_fields = json!({"nodeSelector": {"kubernetes.io/hostname": DEVICE_NODE}, "volumes": volumes});
+            let storage = fixture.storage_object(&upgrade.class(layout), extra_fields);
+            fixture.create_owned(STORAGES, merged(storage, json!({"spec": disk::storage_spec(layout, &path)})));
         }
-        site
+        upgrade
     }
 
     fn class(&self, layout: &str) -> String {
-        format!("{}-{}", self.scene.name, layout.to_lowercase())
+        format!("{}-{}", self.fixture.name, layout.to_lowercase())
     }
 
     /// Starts the pod, and returns its container's status.
@@ -127,32 +131,33 @@ impl<'a> Site<'a> {
         container["volumeMounts"].as_array_mut().unwrap().retain(|mount| RAW.iter().all(|raw| mount["name"] != *raw));
         container["volumeDevices"] =
             Value::from_iter(RAW.map(|kind| json!({"name": kind, "devicePath": format!("/{kind}")})));
-        self.scene.add_pod(pod);
+        self.fixture.add_pod(pod);
         self.container(name)
     }
 
     fn container(&self, pod: &str) -> Value {
-        self.scene.await_running(pod)["status"]["containerStatuses"][0]["containerID"].take()
+        self.fixture.await_running(pod)["status"]["containerStatuses"][0]["containerID"].take()
     }
 
     fn read(&self, pod: &str) -> [String; 5] {
-        KINDS.map(|(kind, _)| self.scene.exec(pod, &format!("head -c 512 {} 2>/dev/null | tr -d '\\0'", note(kind))))
+        KINDS.map(|(kind, _)| self.fixture.exec(pod, &format!("head -c 512 {} 2>/dev/null | tr -d '\\0'", note(kind))))
     }
 
     /// A new tenant, which finds its volumes empty and writes its name to them.
     fn admit(&self, name: &'static str) -> Tenant {
         for (kind, layout) in KINDS {
             let claim = objects::claim(&format!("{name}-{kind}"), &self.class(layout), &format!("{DISK_MIB}Mi"));
-            self.scene.add_claim(with(claim, json!({"spec": {"volumeMode": RAW.contains(&kind).then_some("Block")}})));
+            self.fixture
+                .add_claim(merged(claim, json!({"spec": {"volumeMode": RAW.contains(&kind).then_some("Block")}})));
         }
         let container = self.start(name);
         assert_eq!(self.read(name), [""; 5]);
         for (kind, _) in KINDS {
-            self.scene.exec(name, &format!("printf {name} | dd of={} conv=fsync; sync /{kind}", note(kind)));
+            self.fixture.exec(name, &format!("printf {name} | dd of={} conv=fsync; sync /{kind}", note(kind)));
         }
         Tenant {
             name,
-            pvs: KINDS.map(|(kind, _)| self.scene.await_bound(&format!("{name}-{kind}"))),
+            pvs: KINDS.map(|(kind, _)| self.fixture.await_bound(&format!("{name}-{kind}"))),
             container,
             mib: DISK_MIB + 100,
         }
@@ -164,8 +169,8 @@ impl<'a> Site<'a> {
         assert!(tenant.pvs.iter().all(|pv| get(&pv.url())["metadata"]["uid"] == pv.uid()));
     }
 
-    fn device(&self, tenant: &Tenant) -> &Loop {
-        &self.bay.loops[index(&tenant.pvs[4])]
+    fn device(&self, tenant: &Tenant) -> &LoopDevice {
+        &self.raw_devices.loops[index(&tenant.pvs[4])]
     }
 
     /// Grows each volume under the pod, after enlarging the disks that are whole volumes.
@@ -175,15 +180,16 @@ impl<'a> Site<'a> {
         for (disk, mib) in [(self.device(tenant), mib), (&self.disks[index(dedicated)], mib + 100)] {
             disk.sh(&format!("truncate -s '>{mib}M' {}; losetup --set-capacity $DEVICE", disk.file.display()));
         }
-        on_node(NODE, &format!("xfs_growfs {}", dedicated.annotation("pool-path")));
+        on_node(DEVICE_NODE, &format!("xfs_growfs {}", dedicated.annotation("pool-path")));
         let claims = KINDS.map(|(kind, _)| format!("{name}-{kind}"));
-        claims.iter().for_each(|claim| drop(self.scene.resize(claim, &format!("{mib}Mi"))));
+        claims.iter().for_each(|claim| drop(self.fixture.resize(claim, &format!("{mib}Mi"))));
         for claim in &claims {
             let size =
                 |status: &Value| text(&status["capacity"]["storage"]).parse::<berth_shared::bytes::Bytes>().unwrap().0;
-            self.scene.await_kubelet(name, claim, |status| size(status) >= mib << 20);
+            self.fixture.await_kubelet(name, claim, |status| size(status) >= mib << 20);
         }
-        let sizes = self.scene.exec(name, "blockdev --getsize64 /raw-image; echo $(($(stat -f -c '%b * %S' /image)))");
+        let sizes =
+            self.fixture.exec(name, "blockdev --getsize64 /raw-image; echo $(($(stat -f -c '%b * %S' /image)))");
         // XFS keeps 64 MiB for its log.
         assert!(sizes.lines().all(|size| size.parse::<u64>().unwrap() >= (mib - 64) << 20), "{sizes}");
         self.assert_undisturbed(tenant);
@@ -191,8 +197,8 @@ impl<'a> Site<'a> {
 
     fn wipe(&self, tenant: Tenant) {
         self.assert_undisturbed(&tenant);
-        delete(&self.scene.url(&format!("pods/{}", tenant.name)));
-        KINDS.iter().for_each(|(kind, _)| delete(&self.scene.claim_url(&format!("{}-{kind}", tenant.name))));
+        delete(&self.fixture.url(&format!("pods/{}", tenant.name)));
+        KINDS.iter().for_each(|(kind, _)| delete(&self.fixture.claim_url(&format!("{}-{kind}", tenant.name))));
         tenant.pvs.iter().for_each(|pv| await_gone(&pv.url()));
         assert!(tenant.pvs[..4].iter().all(Pv::is_wiped) && self.device(&tenant).is_zeroed());
     }
@@ -201,16 +207,16 @@ impl<'a> Site<'a> {
     fn reboot(&mut self, tenants: [&mut Tenant; 2]) {
         let images = tenants.iter().flat_map(|tenant| &tenant.pvs[1..3]);
         let images = images.map(|pv| format!("{}/volumes/{}/data/image", pv.annotation("pool-path"), pv.name()));
-        let images = Vec::from_iter(images.map(|image| crate::bay::node_file(&image)));
-        self.scene.power_off();
+        let images = Vec::from_iter(images.map(|image| node_file(&image)));
+        self.fixture.power_off();
         for file in images {
             // Dropping it would remove the image.
-            std::mem::ManuallyDrop::new(Loop { file, node: String::new() }).detach();
+            std::mem::ManuallyDrop::new(LoopDevice { file, node: String::new() }).detach();
         }
-        self.bay.loops.iter().for_each(Loop::detach);
-        self.bay.loops.iter_mut().for_each(|device| device.attach("--find"));
-        self.bay.link_all();
-        run(&mut harness(&["on", NODE]));
+        self.raw_devices.loops.iter().for_each(LoopDevice::detach);
+        self.raw_devices.loops.iter_mut().for_each(|device| device.attach("--find"));
+        self.raw_devices.link_all();
+        run(&mut harness(&["on", DEVICE_NODE]));
         for tenant in tenants {
             tenant.container = self.start(tenant.name);
             self.assert_undisturbed(tenant);
@@ -231,10 +237,10 @@ fn index(pv: &Pv) -> usize {
 #[test]
 #[ignore = "it needs the cluster that `make test-upgrade` prepares"]
 fn volumes_of_every_layout_live_through_an_upgrade_a_rollback_and_a_reboot() {
-    let scene = Scene::alone("upgrade");
+    let fixture = Fixture::exclusive("upgrade");
     switch(OLD, OLD);
-    let mut site = Site::new(&scene);
-    let (mut first, mut last) = (site.admit("first"), site.admit("second"));
+    let mut upgrade = UpgradeFixture::new(&fixture);
+    let (mut first, mut last) = (upgrade.admit("first"), upgrade.admit("second"));
 
     // In each phase, volumes that the last one made are grown and wiped.
     for (controller, agents, name) in [
@@ -245,15 +251,15 @@ fn volumes_of_every_layout_live_through_an_upgrade_a_rollback_and_a_reboot() {
         (NEW, NEW, "upgraded-again"),
     ] {
         switch(controller, agents);
-        site.assert_undisturbed(&first);
-        let next = site.admit(name);
-        site.grow(&mut last);
-        site.wipe(std::mem::replace(&mut last, next));
+        upgrade.assert_undisturbed(&first);
+        let next = upgrade.admit(name);
+        upgrade.grow(&mut last);
+        upgrade.wipe(std::mem::replace(&mut last, next));
     }
 
-    site.reboot([&mut first, &mut last]);
+    upgrade.reboot([&mut first, &mut last]);
     for mut tenant in [first, last] {
-        site.grow(&mut tenant);
-        site.wipe(tenant);
+        upgrade.grow(&mut tenant);
+        upgrade.wipe(tenant);
     }
 }

@@ -1,11 +1,9 @@
 //! The CustomResourceDefinitions.
 
 use serde_json::Value;
+use support::golden::{regressions, releases};
 
-use crate::{
-    golden::{losses, releases},
-    output, schema,
-};
+use crate::{output, schema};
 
 fn breaks(mut old: Value, all: &[Value]) -> Vec<String> {
     let kind = old["spec"]["names"]["kind"].as_str().unwrap().to_owned();
@@ -20,7 +18,7 @@ fn breaks(mut old: Value, all: &[Value]) -> Vec<String> {
         let is = same.map_or(&Value::Null, |same| &same["schema"]);
         breaks.extend(schema::breaks(&kind, &was["openAPIV3Schema"], &is["openAPIV3Schema"]));
     }
-    [breaks, losses(&kind, &old, new)].concat()
+    [breaks, regressions(&kind, &old, new)].concat()
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{golden::releases, output};
+use support::golden::releases;
+
+use crate::output;
 
 /// In a golden file, before each command and its help.
 const PROMPT: &str = "$ ";

@@ -1,9 +1,8 @@
 //! What programs that were written against a release rely on, as far as it can be checked with no root and no cluster.
 
 mod crd;
+mod events;
 mod flags;
-#[path = "../golden.rs"]
-mod golden;
 mod protocol;
 mod rust_items;
 mod schema;

@@ -3,8 +3,7 @@
 use berth_shared::proto::DESCRIPTORS;
 use prost::Message;
 use prost_types::{DescriptorProto, EnumDescriptorProto, FileDescriptorSet, field_descriptor_proto::Label};
-
-use crate::golden::releases;
+use support::golden::releases;
 
 fn of_enum(scope: &str, kind: &EnumDescriptorProto) -> Vec<String> {
     kind.value

@@ -1,6 +1,7 @@
 //! A program that uses the crates' public items. If it no longer compiles, neither does someone else's.
 //!
-//! `berth_controller::insight` is no stable interface. What is generated from the protocol follows from `protocol`.
+//! `berth_core` and `berth_controller::testing` are no stable interfaces. The items that are generated from the protocol
+//! are checked in `protocol.rs`.
 
 use std::{collections::BTreeMap, io, path::Path, sync::Arc, time::Duration};
 

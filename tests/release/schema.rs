@@ -3,8 +3,7 @@
 use std::{collections::BTreeSet, fs};
 
 use serde_json::{Value, json};
-
-use crate::golden::{losses, repository};
+use support::golden::{regressions, repository};
 
 pub fn breaks(at: &str, old: &Value, new: &Value) -> Vec<String> {
     let keywords = [old, new].into_iter().filter_map(Value::as_object).flat_map(|schema| schema.keys());
@@ -33,7 +32,7 @@ fn of_keyword(at: &str, keyword: &str, old: &Value, new: &Value) -> Vec<String> 
             return doubtful.map(|rule| format!("a new rule may refuse what was valid: {at}: {rule}")).collect();
         }
         "additionalProperties" => was == false,
-        "default" => !was.is_null() && losses(at, was, is).is_empty() && (!was.is_array() || was == is),
+        "default" => !was.is_null() && regressions(at, was, is).is_empty() && (!was.is_array() || was == is),
         "pattern" => is.as_str().is_none_or(|pattern| is_reviewed(at, pattern)),
         "enum" => is.is_null() || !was.is_null() && includes(is, was),
         "type" => !was.is_null() && includes(is, was),

@@ -3,11 +3,9 @@
 use std::fs;
 
 use serde_json::Value;
+use support::golden::{Release, releases, repository};
 
-use crate::{
-    golden::{Release, releases, repository},
-    schema,
-};
+use crate::schema;
 
 /// A file of the chart, as it was and as it is.
 fn then_and_now(release: &Release, name: &str) -> [Value; 2] {

@@ -9,8 +9,8 @@ use super::{
     sysfs::{attribute, has_attribute, optional_bytes, parent_name},
 };
 use crate::{
-    host::{Dev, mounts::DeviceNumber},
-    sys::block::{Access, Block, LoopBacking},
+    host::{DevDir, mounts::DeviceNumber},
+    sys::block::{Access, BlockFile, LoopBacking},
 };
 
 /// SCSI's page with the unit's serial number. It is the only place that has a virtio-scsi disk's.
@@ -28,15 +28,15 @@ const SOURCES: [(&str, &[&str]); 7] = [
     ("nguid", &["nguid"]),
 ];
 
-/// All that the device shows. None of it can be changed by writing to the device, as a tenant could.
-pub fn read(dev: &Dev, name: &str, number: DeviceNumber) -> io::Result<Identifiers> {
+/// All identifiers that the device shows. None of them can be changed by writing to the device, as a tenant could.
+pub fn read(dev: &DevDir, name: &str, number: DeviceNumber) -> io::Result<Identifiers> {
     let mut found = Vec::new();
     if has_attribute(name, "partition")? {
         found.push(("partuuid", partition_uuid(dev, name)?));
         // Disks that were written from one image have the same PARTUUIDs.
         found.push(("disk-serial", first_of(&parent_name(name)?, SERIAL_FILES)?));
     } else if has_attribute(name, "loop")? {
-        let backing = Block::open(&dev.node(name), number.raw(), Access::Read)?.loop_backing()?;
+        let backing = BlockFile::open(&dev.node(name), number.raw(), Access::Read)?.loop_backing()?;
         found.push(("loop", Some(of_loop(&backing))));
     } else {
         for (kind, files) in SOURCES {
@@ -69,7 +69,7 @@ fn of_loop(backing: &LoopBacking) -> String {
 }
 
 /// A partition's UUID is in its disk's partition table. Recent kernels pass it on.
-fn partition_uuid(dev: &Dev, name: &str) -> io::Result<Option<String>> {
+fn partition_uuid(dev: &DevDir, name: &str) -> io::Result<Option<String>> {
     let uuid = match attribute(name, "uevent")?.lines().find_map(|line| line.strip_prefix("PARTUUID=")) {
         Some(uuid) => uuid.to_owned(),
         None => {

@@ -9,11 +9,11 @@ use berth_shared::{
 
 /// What the agent's records or a PersistentVolume say that a device shows.
 #[derive(Clone, Debug)]
-pub enum Recorded {
+pub enum RecordedIdentifiers {
     /// The device is known only by its ID, so its identifiers are taken from the first disk that has that ID.
     OnlyId,
-    Identifiers(Identifiers),
-    /// With the cause.
+    Known(Identifiers),
+    /// The record cannot be read, for this reason.
     Unreadable(String),
 }
 
@@ -21,21 +21,23 @@ pub enum Recorded {
 pub fn assign<'a>(
     shown: &Identifiers,
     mut attached: impl Iterator<Item = &'a Identifiers>,
-    recorded: &BTreeMap<PoolId, Recorded>,
+    recorded: &BTreeMap<PoolId, RecordedIdentifiers>,
 ) -> Option<PoolId> {
     let identity = identifiers::identity(shown)?;
     let plain_id = PoolId::for_device(&identity);
-    let is_confirmed = |recorded: &Recorded| match recorded {
-        Recorded::Identifiers(recorded) => !recorded.is_empty() && identifiers::unconfirmed(recorded, shown).is_none(),
-        Recorded::OnlyId | Recorded::Unreadable(_) => false,
+    let is_confirmed = |recorded: &RecordedIdentifiers| match recorded {
+        RecordedIdentifiers::Known(recorded) => {
+            !recorded.is_empty() && identifiers::unconfirmed(recorded, shown).is_none()
+        }
+        RecordedIdentifiers::OnlyId | RecordedIdentifiers::Unreadable(_) => false,
     };
     let mut candidates = recorded.get_key_value(&plain_id).into_iter().chain(recorded);
     if let Some((id, _)) = candidates.find(|(_, recorded)| is_confirmed(recorded)) {
         return Some(id.clone());
     }
     let is_taken = match recorded.get(&plain_id) {
-        Some(Recorded::Identifiers(_)) => true,
-        Some(Recorded::OnlyId | Recorded::Unreadable(_)) => false,
+        Some(RecordedIdentifiers::Known(_)) => true,
+        Some(RecordedIdentifiers::OnlyId | RecordedIdentifiers::Unreadable(_)) => false,
         None => attached.any(|other| {
             identifiers::conflict(shown, other) && identifiers::identity(other).as_ref() == Some(&identity)
         }),
@@ -62,7 +64,7 @@ mod tests {
     #[test]
     fn a_recorded_device_keeps_its_id_and_another_with_its_wwid_never_gets_it() {
         let (a, b) = (disk("A"), disk("B"));
-        let recorded = [(plain_id(), Recorded::Identifiers(a.clone()))].into();
+        let recorded = [(plain_id(), RecordedIdentifiers::Known(a.clone()))].into();
         assert_eq!(assign(&a, [&a, &b].into_iter(), &recorded), Some(plain_id()));
         assert_ne!(assign(&b, [&b].into_iter(), &recorded), Some(plain_id()));
     }
@@ -74,7 +76,7 @@ mod tests {
             |recorded: BTreeMap<_, _>| [&a, &b].map(|disk| assign(disk, [&a, &b].into_iter(), &recorded).unwrap());
         let [first, second] = ids(BTreeMap::new());
         assert_ne!(first, second);
-        assert_eq!(ids([(plain_id(), Recorded::OnlyId)].into()), [plain_id(), plain_id()]);
+        assert_eq!(ids([(plain_id(), RecordedIdentifiers::OnlyId)].into()), [plain_id(), plain_id()]);
         assert_eq!(assign(&a, [&a].into_iter(), &BTreeMap::new()), Some(plain_id()));
     }
 }

@@ -5,7 +5,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-/// The standard output of a program that succeeded and had no complaint. It can quote any bytes from a device.
+/// The standard output of a program that succeeded and had no complaint. It may contain arbitrary bytes from a device.
 pub fn output_of(command: &mut Command) -> io::Result<String> {
     let program = command.get_program().display().to_string();
     let output = command

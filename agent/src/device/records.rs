@@ -1,17 +1,19 @@
 //! Where devices' records are: `<state>/devices/<device ID>/`, which holds volumes' folders as a pool's `volumes` does.
 //!
-//! Once a device has that folder, the folder is complete: a volume that is not in it is not on the device.
+//! Once a device has that folder, the folder is complete: a volume that is not in it is not on the device. Imported disks
+//! have such folders too, in `<state>/imports/`.
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, sync::atomic::AtomicU64};
 
-use berth_shared::{
-    identifiers::Identifiers,
-    ids::{PoolId, VolumeId},
-};
+use berth_shared::{identifiers::Identifiers, ids::PoolId};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Device, ids::Recorded};
-use crate::fs::{Dir, versioned};
+use super::{attached::AttachedDevice, ids::RecordedIdentifiers};
+use crate::{
+    fs::{Dir, remove::remove_tree, versioned},
+    on_disk::volumes_in,
+};
 
 const ENROLLED: &str = "enrolled.json";
 const IDENTIFIERS: &str = "identifiers.json";
@@ -35,43 +37,59 @@ struct Lapsed {
     tokens: Vec<String>,
 }
 
-pub struct Records(pub Dir);
+pub struct RecordStore {
+    dir: Dir,
+    /// The random text that enrolment tokens build on, from its first use until [`Self::save_token_seed`].
+    unsaved_token_seed: Mutex<Option<String>>,
+}
 
-impl Records {
-    pub fn open(state: &Dir) -> io::Result<Self> {
-        Self::named(state, "devices")
+impl RecordStore {
+    pub fn of_block_devices(state_dir: &Dir) -> io::Result<Self> {
+        Self::open(state_dir, "devices")
     }
 
-    pub fn named(state: &Dir, name: &str) -> io::Result<Self> {
-        let records = state.ensure_child(name, 0o700)?;
-        state.sync().map(|()| Self(records))
+    pub fn of_imported_disks(state_dir: &Dir) -> io::Result<Self> {
+        Self::open(state_dir, "imports")
+    }
+
+    fn open(state_dir: &Dir, name: &str) -> io::Result<Self> {
+        let dir = state_dir.ensure_child(name, 0o700)?;
+        state_dir.sync()?;
+        Ok(Self { dir, unsaved_token_seed: Mutex::default() })
     }
 
     pub fn folder(&self, id: &PoolId) -> io::Result<Option<Dir>> {
-        self.0.child(id.as_str())
+        self.dir.child(id.as_str())
     }
 
     pub fn ensure_folder(&self, id: &PoolId) -> io::Result<Dir> {
-        let folder = self.0.ensure_child(id.as_str(), 0o700)?;
-        self.0.sync().map(|()| folder)
+        let folder = self.dir.ensure_child(id.as_str(), 0o700)?;
+        self.dir.sync()?;
+        Ok(folder)
+    }
+
+    /// Removes a folder that is empty.
+    pub fn remove_folder(&self, id: &PoolId) -> io::Result<()> {
+        self.dir.remove_dir(id.as_str())
     }
 
     /// The folder of a device, with its identifiers recorded. No volume's record is written before them.
-    pub fn ensure_folder_of(&self, device: &Device) -> io::Result<Dir> {
+    pub fn ensure_folder_of(&self, device: &AttachedDevice) -> io::Result<Dir> {
         let folder = self.ensure_folder(&device.id)?;
-        record_identifiers(&folder, &device.identifiers).map(|()| folder)
+        record_identifiers(&folder, &device.identifiers)?;
+        Ok(folder)
     }
 
     /// What is recorded of each of these devices.
-    pub fn identifiers<'a>(&self, ids: impl Iterator<Item = &'a PoolId>) -> BTreeMap<PoolId, Recorded> {
+    pub fn identifiers<'a>(&self, ids: impl Iterator<Item = &'a PoolId>) -> BTreeMap<PoolId, RecordedIdentifiers> {
         let read = |id| match self.folder(id)? {
             Some(folder) => versioned::read::<IdentifiersFile>(&folder, IDENTIFIERS),
             None => Ok(None),
         };
         let recorded = |id| match read(id) {
-            Ok(Some(file)) => Recorded::Identifiers(file.identifiers),
-            Ok(None) => Recorded::OnlyId,
-            Err(error) => Recorded::Unreadable(error.to_string()),
+            Ok(Some(file)) => RecordedIdentifiers::Known(file.identifiers),
+            Ok(None) => RecordedIdentifiers::OnlyId,
+            Err(error) => RecordedIdentifiers::Unreadable(error.to_string()),
         };
         ids.map(|id| (id.clone(), recorded(id))).collect()
     }
@@ -84,25 +102,28 @@ impl Records {
         fill: impl FnOnce(&Dir) -> io::Result<()>,
     ) -> io::Result<()> {
         let draft = format!(".{id}");
-        let folder = self.0.ensure_child(draft.as_str(), 0o700)?;
+        let folder = self.dir.ensure_child(draft.as_str(), 0o700)?;
         // A crash may have left another volume's folder in the draft.
         for volume in volumes_in(&folder)? {
-            crate::fs::remove::remove(&folder, &std::ffi::CString::new(volume.as_str())?, &Default::default())?;
+            remove_tree(&folder, volume.as_str(), &AtomicU64::default())?;
         }
         folder.remove_file(IDENTIFIERS)?;
         record_identifiers(&folder, identifiers)?;
-        fill(&folder).and_then(|()| folder.sync())?;
-        self.0.rename(&draft, id.as_str())
+        fill(&folder)?;
+        folder.sync()?;
+        self.dir.rename(&draft, id.as_str())
     }
 
     /// Each device that has a folder, and whether that holds a volume.
     pub fn list(&self) -> io::Result<BTreeMap<PoolId, bool>> {
         let mut devices = BTreeMap::new();
-        for entry in self.0.entries()? {
-            let Ok(id) = entry?.0.to_string_lossy().parse() else { continue };
-            let occupied =
-                self.folder(&id)?.map(|folder| volumes_in(&folder)).transpose()?.is_some_and(|ids| !ids.is_empty());
-            devices.insert(id, occupied);
+        for entry in self.dir.entries()? {
+            let Ok(id) = entry?.name.to_string_lossy().parse() else { continue };
+            let holds_volume = match self.folder(&id)? {
+                Some(folder) => !volumes_in(&folder)?.is_empty(),
+                None => false,
+            };
+            devices.insert(id, holds_volume);
         }
         Ok(devices)
     }
@@ -123,10 +144,10 @@ impl Records {
 
     /// The enrolment tokens that matched no device when they were given. No device has one of them again.
     pub fn lapsed_tokens(&self) -> io::Result<Vec<String>> {
-        Ok(versioned::read::<Lapsed>(&self.0, LAPSED)?.unwrap_or_default().tokens)
+        Ok(versioned::read::<Lapsed>(&self.dir, LAPSED)?.unwrap_or_default().tokens)
     }
 
-    pub fn lapse<'a>(&self, tokens: impl Iterator<Item = &'a String>) -> io::Result<()> {
+    pub fn add_lapsed_tokens<'a>(&self, tokens: impl Iterator<Item = &'a String>) -> io::Result<()> {
         let mut lapsed = self.lapsed_tokens()?;
         let new: Vec<_> = tokens.take(MAX_LAPSED).filter(|token| !lapsed.contains(token)).cloned().collect();
         if new.is_empty() {
@@ -134,21 +155,31 @@ impl Records {
         }
         lapsed.extend(new);
         lapsed.drain(..lapsed.len().saturating_sub(MAX_LAPSED));
-        versioned::write(&self.0, LAPSED, &Lapsed { tokens: lapsed })
+        versioned::write(&self.dir, LAPSED, &Lapsed { tokens: lapsed })
     }
 
-    /// What the device's next token builds on: its last, or else a random one that is lost with these records.
+    /// What the device's next token builds on: its last, or else a random seed that is lost with these records.
     pub fn last_enrolment(&self, id: &PoolId) -> io::Result<String> {
-        for folder in self.folder(id)?.iter().chain([&self.0]) {
+        for folder in self.folder(id)?.iter().chain([&self.dir]) {
             if let Some(Enrolled { token }) = versioned::read(folder, ENROLLED)? {
                 return Ok(token);
             }
         }
-        let token = uuid::Uuid::new_v4().to_string();
-        versioned::write(&self.0, ENROLLED, &Enrolled { token: token.clone() }).map(|()| token)
+        Ok(self.unsaved_token_seed.lock().get_or_insert_with(|| uuid::Uuid::new_v4().to_string()).clone())
     }
 
-    pub fn note_enrolment(&self, device: &Device, token: &str) -> io::Result<()> {
+    /// Saves the seed, if [`Self::last_enrolment`] has had to make one.
+    pub fn save_token_seed(&self) -> io::Result<()> {
+        let mut unsaved = self.unsaved_token_seed.lock();
+        if let Some(seed) = &*unsaved {
+            versioned::write(&self.dir, ENROLLED, &Enrolled { token: seed.clone() })?;
+            *unsaved = None;
+        }
+        Ok(())
+    }
+
+    /// Records that a token has been used, which changes the device's next one.
+    pub fn spend_token(&self, device: &AttachedDevice, token: &str) -> io::Result<()> {
         versioned::write(&self.ensure_folder_of(device)?, ENROLLED, &Enrolled { token: token.into() })
     }
 }
@@ -156,8 +187,8 @@ impl Records {
 /// Adds the kinds of identifier that the folder lacks. One that is recorded is never replaced.
 pub fn record_identifiers(folder: &Dir, shown: &Identifiers) -> io::Result<()> {
     // A call and a survey can both come here for one device.
-    static WRITING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-    let _alone = WRITING.lock();
+    static WRITING: Mutex<()> = Mutex::new(());
+    let _lock = WRITING.lock();
     let recorded = versioned::read::<IdentifiersFile>(folder, IDENTIFIERS)?.map(|file| file.identifiers);
     let recorded = recorded.unwrap_or_default();
     // An NVMe drive that shows another WWID than the recorded one also shows that WWID's EUI, which is not its own.
@@ -167,9 +198,4 @@ pub fn record_identifiers(folder: &Dir, shown: &Identifiers) -> io::Result<()> {
     }
     let identifiers = shown.clone().into_iter().chain(recorded).collect();
     versioned::write(folder, IDENTIFIERS, &IdentifiersFile { identifiers })
-}
-
-pub fn volumes_in(folder: &Dir) -> io::Result<Vec<VolumeId>> {
-    let names = folder.entries()?.collect::<io::Result<Vec<_>>>()?;
-    Ok(names.iter().filter_map(|(name, _)| name.to_str().ok()?.parse().ok()).collect())
 }

@@ -5,4 +5,4 @@ pub mod remove;
 pub mod versioned;
 pub mod walk;
 
-pub use dir::{Dir, TEMPORARY};
+pub use dir::{Dir, is_temporary};

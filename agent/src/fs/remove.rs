@@ -1,24 +1,21 @@
 //! Removing a tree of files, whatever a tenant put in it.
 
 use std::{
-    ffi::CStr,
+    ffi::OsStr,
     io,
     os::fd::AsFd,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use linux_raw_sys::general::BTRFS_SUPER_MAGIC;
-use rustix::{
-    fs::{IFlags, Statx, StatxAttributes, fstatfs, ioctl_getflags, ioctl_setflags},
-    io::Errno,
-};
+use linux_raw_sys::general::{BTRFS_SUPER_MAGIC, FS_APPEND_FL, FS_IMMUTABLE_FL};
+use rustix::fs::{Statx, StatxAttributes};
 use tokio::sync::Semaphore;
 
 use super::{
     Dir,
     walk::{Visitor, walk},
 };
-use crate::sys;
+use crate::sys::file::{change_flags, clear_subvolume_flags, filesystem_magic};
 
 /// Threads that all wipes share, beside the one that each has.
 static HELPERS: Semaphore = Semaphore::const_new(8);
@@ -26,34 +23,40 @@ static HELPERS: Semaphore = Semaphore::const_new(8);
 const SUBVOLUME_INODE: u64 = 256;
 
 /// Removes the directory `name` and all below it, counting in `removed`. It follows no link and stops at a mount.
-pub fn remove(parent: &Dir, name: &CStr, removed: &AtomicU64) -> io::Result<()> {
-    walk(parent, name, &Remover(removed), &HELPERS).map_err(|error| match Errno::from_io_error(&error) {
-        Some(Errno::XDEV | Errno::BUSY) => io::Error::other("something is mounted inside the volume: unmount it"),
+pub fn remove_tree(parent: &Dir, name: impl AsRef<OsStr>, removed: &AtomicU64) -> io::Result<()> {
+    walk(parent, name.as_ref(), &Remover { removed }, &HELPERS).map_err(|error| match error.raw_os_error() {
+        Some(libc::EXDEV | libc::EBUSY) => io::Error::other("something is mounted inside the volume: unmount it"),
         _ => error,
     })
 }
 
-/// Likewise all that is in a directory.
-pub fn empty(dir: &Dir, removed: &AtomicU64) -> io::Result<()> {
-    Remover(removed).enter(dir, &dir.stat()?)?;
-    for (name, is_dir) in dir.entries()?.collect::<io::Result<Vec<_>>>()? {
-        if is_dir { remove(dir, &name, removed)? } else { Remover(removed).file(dir, &name)? }
+/// Removes all that is in a directory, as [`remove_tree`] does, and leaves the directory.
+pub fn remove_contents(dir: &Dir, removed: &AtomicU64) -> io::Result<()> {
+    make_writable(dir, &dir.stat()?)?;
+    for entry in dir.entries()?.collect::<io::Result<Vec<_>>>()? {
+        if entry.is_dir {
+            remove_tree(dir, &entry.name, removed)?;
+        } else {
+            Remover { removed }.file(dir, &entry.name)?;
+        }
     }
     Ok(())
 }
 
-struct Remover<'a>(&'a AtomicU64);
+struct Remover<'a> {
+    removed: &'a AtomicU64,
+}
 
 /// Undoes `chattr +i` and `+a`.
 fn unprotect(file: impl AsFd) -> io::Result<()> {
-    Ok(ioctl_setflags(&file, ioctl_getflags(&file)? - (IFlags::IMMUTABLE | IFlags::APPEND))?)
+    change_flags(file, |flags| flags & !(FS_IMMUTABLE_FL | FS_APPEND_FL))
 }
 
 /// Undoes what a tenant can do to a directory to keep it from being renamed or emptied.
 pub fn make_writable(dir: &Dir, stat: &Statx) -> io::Result<()> {
     // Anyone can make a read-only snapshot. Its flags can be changed only once it is writable.
-    if stat.stx_ino == SUBVOLUME_INODE && u32::try_from(fstatfs(dir)?.f_type) == Ok(BTRFS_SUPER_MAGIC) {
-        sys::file::clear_subvolume_flags(dir)?;
+    if stat.stx_ino == SUBVOLUME_INODE && filesystem_magic(dir)? == BTRFS_SUPER_MAGIC {
+        clear_subvolume_flags(dir)?;
     }
     if stat.stx_attributes.intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND) {
         unprotect(dir)?;
@@ -66,21 +69,23 @@ impl Visitor for Remover<'_> {
         make_writable(dir, stat)
     }
 
-    fn file(&self, dir: &Dir, name: &CStr) -> io::Result<()> {
+    fn file(&self, dir: &Dir, name: &OsStr) -> io::Result<()> {
         if let Err(error) = dir.remove_file(name) {
-            if Errno::from_io_error(&error) != Some(Errno::PERM) {
+            if error.raw_os_error() != Some(libc::EPERM) {
                 return Err(error);
             }
-            dir.open_file(name)?.map(unprotect).transpose()?;
+            if let Some(file) = dir.open_file(name)? {
+                unprotect(file)?;
+            }
             dir.remove_file(name)?;
         }
-        self.0.fetch_add(1, Relaxed);
+        self.removed.fetch_add(1, Relaxed);
         Ok(())
     }
 
-    fn leave(&self, parent: &Dir, name: &CStr) -> io::Result<()> {
+    fn leave(&self, parent: &Dir, name: &OsStr) -> io::Result<()> {
         parent.remove_dir(name)?;
-        self.0.fetch_add(1, Relaxed);
+        self.removed.fetch_add(1, Relaxed);
         Ok(())
     }
 }
@@ -88,13 +93,12 @@ impl Visitor for Remover<'_> {
 #[cfg(test)]
 mod tests {
     use std::{
-        ffi::OsStr,
         fs,
         os::unix::{ffi::OsStrExt, fs::symlink},
         path::Path,
     };
 
-    use rustix::fs::{FileType, Mode, mknodat};
+    use nix::{sys::stat::Mode, unistd::mkfifo};
 
     use super::*;
 
@@ -106,7 +110,7 @@ mod tests {
         fs::write(outside.join("canary"), "alive").unwrap();
         fill(&trash, &outside);
         let removed = AtomicU64::new(0);
-        remove(&Dir::open_trusted(temp.path()).unwrap(), c"trash", &removed).unwrap();
+        remove_tree(&Dir::open_trusted(temp.path()).unwrap(), "trash", &removed).unwrap();
         assert!(!trash.exists());
         assert_eq!(fs::read_to_string(outside.join("canary")).unwrap(), "alive");
         removed.into_inner()
@@ -120,7 +124,7 @@ mod tests {
             symlink("loop", trash.join("loop")).unwrap();
             fs::hard_link(outside.join("canary"), trash.join("hard")).unwrap();
             fs::write(trash.join(OsStr::from_bytes(b"-rf \xff\n*")), "").unwrap();
-            mknodat(rustix::fs::CWD, trash.join("fifo"), FileType::Fifo, Mode::RUSR, 0).unwrap();
+            mkfifo(&trash.join("fifo"), Mode::S_IRUSR).unwrap();
         });
         assert_eq!(removed, 7);
     }

@@ -4,7 +4,7 @@
 //! climbs back through `..` and checks that it arrives where it came from.
 
 use std::{
-    ffi::{CStr, CString},
+    ffi::{OsStr, OsString},
     io, mem,
     thread::{self, Scope, ScopedJoinHandle},
 };
@@ -21,18 +21,18 @@ pub trait Visitor: Sync {
     /// A directory, before its entries.
     fn enter(&self, dir: &Dir, stat: &Statx) -> io::Result<()>;
     /// An entry that is not a directory.
-    fn file(&self, dir: &Dir, name: &CStr) -> io::Result<()>;
+    fn file(&self, dir: &Dir, name: &OsStr) -> io::Result<()>;
     /// A directory, after its entries.
-    fn leave(&self, parent: &Dir, name: &CStr) -> io::Result<()>;
+    fn leave(&self, parent: &Dir, name: &OsStr) -> io::Result<()>;
 }
 
 type Helper<'scope> = ScopedJoinHandle<'scope, io::Result<()>>;
 
 /// A directory on the way down.
 struct Level<'scope> {
-    name: CString,
+    name: OsString,
     identity: (u32, u32, u64),
-    subdirectories: Vec<CString>,
+    subdirectories: Vec<OsString>,
     helpers: Vec<Helper<'scope>>,
 }
 
@@ -44,7 +44,7 @@ struct Walk<'scope, 'env, V> {
 
 /// Visits the directory `name` and all below it, on as many more threads as `spare_threads` has permits. A mount in the
 /// tree is an error.
-pub fn walk(parent: &Dir, name: &CStr, visitor: &impl Visitor, spare_threads: &Semaphore) -> io::Result<()> {
+pub fn walk(parent: &Dir, name: &OsStr, visitor: &impl Visitor, spare_threads: &Semaphore) -> io::Result<()> {
     thread::scope(|scope| Walk { scope, visitor, spare_threads }.run(parent, name))
 }
 
@@ -57,16 +57,17 @@ fn join<'scope>(helpers: impl IntoIterator<Item = Helper<'scope>>) -> io::Result
 }
 
 impl<'scope, V: Visitor> Walk<'scope, '_, V> {
-    fn run(&self, top: &Dir, name: &CStr) -> io::Result<()> {
+    fn run(&self, top: &Dir, name: &OsStr) -> io::Result<()> {
         let Some(mut dir) = top.child(name)? else { return Ok(()) };
         let mut level = self.enter(&dir, name.to_owned())?;
         let mut above = Vec::new();
         loop {
             if let Some(name) = level.subdirectories.pop() {
-                let (visitor, spare_threads, shared) = (self.visitor, self.spare_threads, name.clone());
-                let subtree = move |dir: &Dir| walk(dir, &shared, visitor, spare_threads);
-                // The last one is kept, or a chain of directories would be a chain of waiting threads.
-                if !level.subdirectories.is_empty() && self.share(&dir, &mut level, subtree)?.is_none() {
+                let (visitor, spare_threads, own_name) = (self.visitor, self.spare_threads, name.clone());
+                let walk_subtree = move |dir: &Dir| walk(dir, &own_name, visitor, spare_threads);
+                // This thread keeps the last one, or a chain of directories would be a chain of waiting threads.
+                let is_last = level.subdirectories.is_empty();
+                if !is_last && self.give_to_helper(&dir, &mut level, walk_subtree)?.is_none() {
                     continue;
                 }
                 if let Some(child) = dir.child(&name)? {
@@ -87,23 +88,23 @@ impl<'scope, V: Visitor> Walk<'scope, '_, V> {
     }
 
     /// Visits a directory's files and lists its subdirectories.
-    fn enter(&self, dir: &Dir, name: CString) -> io::Result<Level<'scope>> {
+    fn enter(&self, dir: &Dir, name: OsString) -> io::Result<Level<'scope>> {
         let (visitor, stat) = (self.visitor, dir.stat()?);
         visitor.enter(dir, &stat)?;
         let mut level = Level { name, identity: identity(&stat), subdirectories: Vec::new(), helpers: Vec::new() };
-        let visit = |names: Vec<CString>| move |dir: &Dir| names.iter().try_for_each(|name| visitor.file(dir, name));
+        let visit = |names: Vec<OsString>| move |dir: &Dir| names.iter().try_for_each(|name| visitor.file(dir, name));
         let mut files = Vec::new();
         for entry in dir.entries()? {
-            let (name, is_dir) = entry?;
-            if is_dir {
-                level.subdirectories.push(name)
+            let entry = entry?;
+            if entry.is_dir {
+                level.subdirectories.push(entry.name);
             } else {
-                files.push(name)
+                files.push(entry.name);
             }
             if files.len() == BATCH
-                && let Some(unshared) = self.share(dir, &mut level, visit(mem::take(&mut files)))?
+                && let Some(visit_here) = self.give_to_helper(dir, &mut level, visit(mem::take(&mut files)))?
             {
-                unshared(dir)?;
+                visit_here(dir)?;
             }
         }
         visit(files)(dir)?;
@@ -111,7 +112,7 @@ impl<'scope, V: Visitor> Walk<'scope, '_, V> {
     }
 
     /// Gives work to a helper thread, or returns it if none is spare.
-    fn share<W>(&self, dir: &Dir, level: &mut Level<'scope>, work: W) -> io::Result<Option<W>>
+    fn give_to_helper<W>(&self, dir: &Dir, level: &mut Level<'scope>, work: W) -> io::Result<Option<W>>
     where
         W: FnOnce(&Dir) -> io::Result<()> + Send + 'scope,
     {

@@ -1,65 +1,46 @@
 //! The node as the host sees it. Inside a container every host path looks like a mount, so the agent reads the host's
 //! own mount table.
 
+pub mod events;
+pub mod facts;
 pub mod mounts;
+pub mod roots;
 
 use std::{
-    fs::{self, File},
-    io,
+    fs, io,
     path::{Path, PathBuf},
-    thread,
 };
 
-use mounts::{Mount, MountTable, Place};
-use rustix::{
-    event::{PollFd, PollFlags, poll},
-    net::{self, AddressFamily, SocketFlags, SocketType, netlink},
-};
+use mounts::{Location, Mount, MountTable};
+use nix::sys::statvfs::{Statvfs, statvfs};
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+
+/// Where the kubelet mounts the filesystems of devices, below its own folder.
+const KUBELET_MOUNTS: &str = "plugins/kubernetes.io/local-volume/mounts";
 
 pub struct Host {
     pub mountinfo: PathBuf,
     pub kubelet_dir: PathBuf,
-    pub dev: Dev,
+    pub dev: DevDir,
 }
 
 /// The host's `/dev`, wherever the agent has it. The container's own is a stale copy.
 #[derive(Clone, Debug)]
-pub struct Dev(pub PathBuf);
+pub struct DevDir(pub PathBuf);
 
-impl Dev {
+impl DevDir {
     /// The node of the device that the kernel calls `name`.
     pub fn node(&self, name: &str) -> PathBuf {
         self.0.join(name.replace('!', "/"))
     }
 
     /// Where the agent finds a path of the host.
-    pub fn localise(&self, path: &Path) -> PathBuf {
-        path.strip_prefix("/dev").map_or_else(|_| path.to_owned(), |rest| self.0.join(rest))
-    }
-}
-
-/// Calls `changed`, on a thread of its own, whenever the kernel announces a change to a block device.
-pub fn on_device_change(changed: impl Fn() + Send + 'static) -> io::Result<()> {
-    const KERNEL_GROUP: u32 = 1;
-    let socket = net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::DGRAM,
-        SocketFlags::CLOEXEC,
-        Some(netlink::KOBJECT_UEVENT),
-    )?;
-    net::bind(&socket, &netlink::SocketAddrNetlink::new(0, KERNEL_GROUP))?;
-    thread::Builder::new().name("devices".into()).spawn(move || {
-        let mut buffer = [0; 8192];
-        loop {
-            match rustix::io::retry_on_intr(|| rustix::io::read(&socket, &mut buffer)) {
-                Ok(length) if !buffer.get(..length).unwrap_or_default().split(|&c| c == 0).any(|field| field == b"SUBSYSTEM=block") => {}
-                // An overflow has lost some.
-                Ok(_) | Err(rustix::io::Errno::NOBUFS) => changed(),
-                Err(error) => return tracing::warn!(%error, "cannot watch the devices; changes are noticed at the next periodic survey"),
-            }
+    pub fn path_in_container(&self, host_path: &Path) -> PathBuf {
+        match host_path.strip_prefix("/dev") {
+            Ok(rest) => self.0.join(rest),
+            Err(_) => host_path.to_owned(),
         }
-    })?;
-    Ok(())
+    }
 }
 
 impl Host {
@@ -67,47 +48,52 @@ impl Host {
         MountTable::read(&self.mountinfo)
     }
 
-    /// Calls `changed`, on a thread of its own, whenever the host mounts or unmounts anything.
-    pub fn on_mount_change(&self, changed: impl Fn() + Send + 'static) -> io::Result<()> {
-        let table = File::open(&self.mountinfo)?;
-        thread::Builder::new().name("mounts".into()).spawn(move || {
-            while rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&table, PollFlags::PRI)], None)).is_ok() {
-                changed();
-            }
-            tracing::warn!("cannot watch the host's mounts; changes are noticed at the next periodic survey");
-        })?;
-        Ok(())
-    }
-
-    /// What still uses the disk that is mounted at `path`: a pod's mount of it, or a mount on it.
-    pub fn user_of_disk(&self, path: &Path, place: &Place) -> io::Result<Option<String>> {
+    /// What uses the disk that is mounted at `path`: a pod's mount of it, or a mount on it.
+    pub fn user_of_mounted_disk(&self, path: &Path, location: &Location) -> io::Result<Option<String>> {
         let is_user = |mount: &&Mount| {
-            place.contains(&mount.source) && mount.point.starts_with(&self.kubelet_dir)
-                || mount.point.starts_with(path) && mount.point != path
+            let is_pods_mount = location.contains(&mount.source) && mount.point.starts_with(&self.kubelet_dir);
+            let is_on_disk = mount.point.starts_with(path) && mount.point != path;
+            is_pods_mount || is_on_disk
         };
-        Ok(self.mounts()?.iter().find(is_user).map(|mount| format!("the mount at {}", mount.point.display())))
+        Ok(self.mounts()?.iter().find(is_user).map(Mount::describe))
     }
 
-    /// What on the host still uses the folder of a withdrawn volume at `path`, which is `place` on its filesystem.
-    pub fn user_of(&self, path: &Path, place: &Place) -> io::Result<Option<String>> {
-        if let Some(mount) = self.mounts()?.touching(path, place) {
-            return Ok(Some(format!("the mount at {}", mount.point.display())));
+    /// What uses the folder of a withdrawn volume: a mount, or a loop device.
+    pub fn user_of_folder(&self, path: &Path, location: &Location) -> io::Result<Option<String>> {
+        if let Some(mount) = self.mounts()?.of_or_on(path, location) {
+            return Ok(Some(mount.describe()));
         }
         // The kernel shows a backing file's path as it was on the mount that it was opened through.
-        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+        let volume_id = path.file_name().unwrap_or_default().as_encoded_bytes();
         for device in fs::read_dir("/sys/block")? {
             let device = device?;
-            let backing = match fs::read(device.path().join("loop/backing_file")) {
+            let backing_file = match fs::read(device.path().join("loop/backing_file")) {
                 Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => continue,
-                backing => backing?,
+                backing_file => backing_file?,
             };
-            let parts: Vec<_> = backing.split(|&c| c == b'/').collect();
+            let parts: Vec<_> = backing_file.split(|&byte| byte == b'/').collect();
             // This volume no longer has `data`, so that is the path of a volume of the same ID in another pool.
-            let is_twins = parts.windows(3).any(|way| way == [b"volumes", name, b"data"]);
-            if parts.contains(&name) && !is_twins {
+            let is_in_other_pool = parts.windows(3).any(|three| three == [b"volumes", volume_id, b"data"]);
+            if parts.contains(&volume_id) && !is_in_other_pool {
                 return Ok(Some(format!("the loop device /dev/{}", device.file_name().display())));
             }
         }
         Ok(None)
     }
+
+    /// The figures of the filesystem on a volume's device, while the kubelet has it mounted.
+    pub fn statvfs_of_kubelet_mount(&self, volume_id: &str) -> Option<Statvfs> {
+        // This goes by path, since an open descriptor would get in the way of the kubelet's unmount.
+        let path = self.kubelet_dir.join(KUBELET_MOUNTS).join(volume_id);
+        if !is_mount_point(&path) {
+            return None;
+        }
+        let figures = statvfs(&path).ok()?;
+        is_mount_point(&path).then_some(figures)
+    }
+}
+
+fn is_mount_point(path: &Path) -> bool {
+    let stat = statx(CWD, path, AtFlags::empty(), StatxFlags::empty());
+    stat.is_ok_and(|stat| stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }

@@ -19,11 +19,11 @@ impl DeviceNumber {
     }
 
     pub fn from_raw(raw: u64) -> Self {
-        Self(rustix::fs::major(raw), rustix::fs::minor(raw))
+        Self(libc::major(raw), libc::minor(raw))
     }
 
     pub fn raw(self) -> u64 {
-        rustix::fs::makedev(self.0, self.1)
+        libc::makedev(self.0, self.1)
     }
 }
 
@@ -33,20 +33,20 @@ impl fmt::Display for DeviceNumber {
     }
 }
 
-/// A directory by its filesystem and its path from that filesystem's top. Every bind mount of it has the same place.
+/// A directory by its filesystem and its path from that filesystem's top. It is the same through every bind mount.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct Location {
     pub device: DeviceNumber,
     pub path: PathBuf,
 }
 
-impl Place {
-    pub fn contains(&self, other: &Place) -> bool {
+impl Location {
+    pub fn contains(&self, other: &Location) -> bool {
         self.device == other.device && other.path.starts_with(&self.path)
     }
 
-    pub fn join(&self, below: impl AsRef<Path>) -> Place {
-        Place { device: self.device, path: self.path.join(below) }
+    pub fn join(&self, below: impl AsRef<Path>) -> Location {
+        Location { device: self.device, path: self.path.join(below) }
     }
 }
 
@@ -55,16 +55,21 @@ pub struct Mount {
     id: u64,
     parent: u64,
     /// The directory that is mounted.
-    pub source: Place,
+    pub source: Location,
     pub point: PathBuf,
     pub fs_type: String,
     pub read_only: bool,
 }
 
 impl Mount {
-    /// The place of a path at or below this mount's point.
-    pub fn place_of(&self, path: &Path) -> Option<Place> {
+    /// The location of a path at or below this mount's point.
+    pub fn location_of(&self, path: &Path) -> Option<Location> {
         Some(self.source.join(path.strip_prefix(&self.point).ok()?))
+    }
+
+    /// How a message names the mount as the user of a volume.
+    pub fn describe(&self) -> String {
+        format!("the mount at {}", self.point.display())
     }
 
     fn parse(line: &[u8]) -> Option<Self> {
@@ -80,7 +85,7 @@ impl Mount {
             .iter()
             .flat_map(|options| options.split(|&c| c == b','))
             .any(|option| matches!(option, b"ro" | b"emergency_ro" | b"shutdown"));
-        Some(Self { id, parent, source: Place { device, path: root }, point, fs_type, read_only })
+        Some(Self { id, parent, source: Location { device, path: root }, point, fs_type, read_only })
     }
 }
 
@@ -146,9 +151,9 @@ impl MountTable {
         self.0.iter().find(|mount| mount.source.device == number || is_node(mount))
     }
 
-    /// A mount of, or on, anything in the directory at `path`, whose place is `place`.
-    pub fn touching(&self, path: &Path, place: &Place) -> Option<&Mount> {
-        self.0.iter().find(|mount| place.contains(&mount.source) || mount.point.starts_with(path))
+    /// A mount of, or on, anything in the directory that has this path and this location.
+    pub fn of_or_on(&self, path: &Path, location: &Location) -> Option<&Mount> {
+        self.0.iter().find(|mount| location.contains(&mount.source) || mount.point.starts_with(path))
     }
 }
 
@@ -179,9 +184,9 @@ mod tests {
     }
 
     #[test]
-    fn a_bind_mount_shows_the_place_of_its_source() {
-        let place = table().by_id(24).unwrap().place_of("/mnt/my disk/a".as_ref());
-        assert_eq!(place, Some(Place { device: DeviceNumber(8, 48), path: "/sub/a".into() }));
+    fn a_bind_mount_shows_the_location_of_its_source() {
+        let location = table().by_id(24).unwrap().location_of("/mnt/my disk/a".as_ref());
+        assert_eq!(location, Some(Location { device: DeviceNumber(8, 48), path: "/sub/a".into() }));
     }
 
     #[test]
@@ -193,7 +198,7 @@ mod tests {
     #[test]
     fn a_volume_is_in_use_only_through_its_own_mounts() {
         let user = |path: &str| {
-            table().touching(path.as_ref(), &Place { device: DeviceNumber(8, 1), path: path.into() }).map(|m| m.id)
+            table().of_or_on(path.as_ref(), &Location { device: DeviceNumber(8, 1), path: path.into() }).map(|m| m.id)
         };
         assert_eq!(user("/pool/volumes/pvc-12"), Some(25));
         assert_eq!(user("/pool/volumes/pvc-1"), None);

@@ -1,221 +1,231 @@
-//! The node's pools and volumes in memory: the books that space is promised from, and the source of `Watch`.
+//! The node's pools and volumes in memory. Space is promised from here, and `GetInfo` and `Watch` read from here.
 //!
-//! The records on disk are the truth. Every operation reads them, and then reports here.
+//! The records on disk are the truth. Every operation reads them, and then reports here. No method touches a disk, so
+//! none can be held up by one.
 
-mod books;
-mod publish;
-mod ready;
-mod shelf;
+mod accounting;
+mod describe;
+mod pool_volumes;
+mod state;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    mem,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_shared::{
     bytes::Bytes,
     ids::{PoolId, VolumeId},
+    layout::Layout,
     proto::{self, VolumeState, watch_response::Update},
 };
-pub use ready::{Backing, ReadyPool};
-use shelf::Shelf;
+use parking_lot::Mutex;
+pub use pool_volumes::VolumeList;
+use state::State;
 use tokio::sync::broadcast;
 
 use crate::{
     error::Error,
     host::mounts::DeviceNumber,
-    place::Problem,
-    pool::{Pool, Unserved, space::Usage},
+    pool::{Pool, UnservedPool, ready::ReadyPool, space::FilesystemUsage},
 };
 
-/// A pool's volumes as they were read from its disk.
-pub type Contents = Vec<(VolumeId, proto::Volume)>;
-
-pub struct Inventory {
-    node: String,
-    links_path: String,
-    configured: bool,
-    revision: u64,
-    /// Counts the times that credits were lost by reading a pool anew.
-    pub readings: u64,
-    pools: Vec<Pool>,
-    unserved: Vec<Unserved>,
-    /// What the controller says was promised to the frozen volumes whose records do not show it.
-    pub frozen_sizes: BTreeMap<VolumeId, Bytes>,
-    /// The pools and then the devices, as watchers last saw them.
-    published: Vec<proto::Pool>,
-    shelves: BTreeMap<PoolId, Shelf>,
-    measured_foreign: HashMap<DeviceNumber, Bytes>,
-    updates: broadcast::Sender<Update>,
-}
+pub struct Inventory(Mutex<State>);
 
 impl Inventory {
     pub fn new(node: String, links_path: String) -> Self {
-        Self {
-            node,
-            links_path,
-            configured: false,
-            revision: 0,
-            readings: 0,
-            pools: Vec::new(),
-            unserved: Vec::new(),
-            frozen_sizes: BTreeMap::new(),
-            published: Vec::new(),
-            shelves: BTreeMap::new(),
-            measured_foreign: HashMap::new(),
-            updates: broadcast::channel(512).0,
-        }
+        Self(Mutex::new(State::new(node, links_path)))
+    }
+
+    pub fn info(&self) -> proto::Info {
+        describe::info(&self.0.lock())
+    }
+
+    /// A snapshot, and every update after it.
+    pub fn subscribe(&self) -> (proto::Info, broadcast::Receiver<Update>) {
+        let state = self.0.lock();
+        (describe::info(&state), state.updates.subscribe())
     }
 
     pub fn revision(&self) -> u64 {
-        self.revision
+        self.0.lock().revision
     }
 
-    pub fn pools(&self) -> &[Pool] {
-        &self.pools
+    /// Whether the controller has called `Configure` since the agent started.
+    pub fn is_configured(&self) -> bool {
+        self.0.lock().configured
+    }
+
+    /// How often a pool has been read from its disk. Each reading drops the measurements of its volumes.
+    pub fn pool_readings(&self) -> u64 {
+        self.0.lock().pool_readings
+    }
+
+    pub fn pools(&self) -> Vec<Pool> {
+        self.0.lock().pools.clone()
     }
 
     pub fn ready_pool(&self, id: &PoolId) -> Result<ReadyPool, Error> {
-        let pool = self.pools.iter().find(|pool| pool.id.as_ref() == Some(id));
-        match pool {
-            Some(Pool { problem: Some(problem), path, .. }) => {
-                Err(Error::PoolUnusable { path: path.clone(), problem: problem.message.clone() })
-            }
-            pool => pool.and_then(ReadyPool::of).ok_or_else(|| Error::UnknownPool(id.clone())),
+        let state = self.0.lock();
+        let pool = state.pool(id).ok_or_else(|| Error::UnknownPool(id.clone()))?;
+        if let Some(problem) = &pool.problem {
+            return Err(Error::PoolUnusable { path: pool.path.clone(), problem: problem.message.clone() });
         }
-    }
-
-    pub fn is_configured(&self) -> bool {
-        self.configured
+        pool.to_ready().ok_or_else(|| Error::UnknownPool(id.clone()))
     }
 
     pub fn has(&self, pool: &PoolId, id: &VolumeId) -> bool {
-        self.shelves.get(pool).is_some_and(|shelf| shelf.volumes.contains_key(id))
+        self.0.lock().volume(pool, id).is_some()
     }
 
-    pub fn state_of(&self, pool: &PoolId, id: &VolumeId) -> Option<VolumeState> {
-        self.shelves.get(pool)?.volumes.get(id).map(|(volume, _)| volume.state())
+    /// The state of the volume of this ID, if a pool that is ready has one.
+    pub fn state_in_ready_pool(&self, id: &VolumeId) -> Option<VolumeState> {
+        let state = self.0.lock();
+        let mut ready = state.pools.iter().filter(|pool| pool.problem.is_none());
+        ready.find_map(|pool| state.volume(pool.id.as_ref()?, id)).map(proto::Volume::state)
     }
 
     /// The IDs of a pool's volumes. Absent if the pool was never read.
     pub fn volume_ids(&self, pool: &PoolId) -> Option<BTreeSet<VolumeId>> {
-        self.shelves.get(pool).filter(|shelf| shelf.was_read).map(|shelf| shelf.volumes.keys().cloned().collect())
+        let state = self.0.lock();
+        let volumes = state.volumes.get(pool).filter(|volumes| volumes.was_read)?;
+        Some(volumes.iter().map(|(id, _)| id.clone()).collect())
     }
 
-    /// Notes that a survey begins to read a pool. What calls change from now on is newer than what it finds.
-    pub fn begin_reading(&mut self, pool: &PoolId) {
-        self.shelves.entry(pool.clone()).or_default().changed_while_read = Some(BTreeSet::new());
-    }
-
+    /// Whether the pool has no volume, and none is being made.
     pub fn is_empty(&self, pool: &PoolId) -> bool {
-        self.shelves.get(pool).is_none_or(|shelf| shelf.volumes.is_empty() && shelf.held == Bytes::ZERO)
+        self.0.lock().volumes.get(pool).is_none_or(|volumes| volumes.is_empty() && volumes.pending == Bytes::ZERO)
     }
 
-    /// The volumes of the pool that are in a state.
-    pub fn volumes_in(&self, pool: &PoolId, state: VolumeState) -> Vec<VolumeId> {
-        let volumes = self.shelves.get(pool).into_iter().flat_map(|shelf| &shelf.volumes);
-        volumes.filter(|(_, (volume, _))| volume.state() == state).map(|(id, _)| id.clone()).collect()
-    }
-
-    /// Takes over a survey's pools, and the volumes of those that it read anew. A missing pool keeps its volumes.
-    pub fn set_pools(
-        &mut self,
-        pools: Vec<Pool>,
-        unserved: Vec<Unserved>,
-        read: Vec<(PoolId, Contents)>,
-        configured: bool,
-    ) {
-        let is_listed = |id: &PoolId| pools.iter().any(|pool| pool.id.as_ref() == Some(id));
-        let unlisted =
-            self.shelves.extract_if(.., |id, _| !is_listed(id)).flat_map(|(_, shelf)| shelf.volumes.into_values());
-        let (mut changed, mut removed) = (Vec::new(), Vec::from_iter(unlisted.map(|(volume, _)| volume)));
-        for (pool, mut volumes) in read {
-            self.readings += 1;
-            let shelf = self.shelves.entry(pool).or_default();
-            let newer = shelf.changed_while_read.take().unwrap_or_default();
-            let mut old = mem::replace(shelf, Shelf { held: shelf.held, was_read: true, ..Shelf::default() }).volumes;
-            volumes.retain(|(id, _)| !newer.contains(id));
-            volumes.extend(newer.into_iter().filter_map(|id| Some((id.clone(), old.get(&id)?.0.clone()))));
-            for (id, volume) in volumes {
-                let old = old.remove(&id).map(|(old, _)| old);
-                let volume = with_usage_of(old.as_ref(), volume);
-                changed.extend((old.as_ref() != Some(&volume)).then(|| volume.clone()));
-                shelf.put(id, volume, Bytes::ZERO);
-            }
-            removed.extend(old.into_values().map(|(volume, _)| volume));
-        }
-        for pool in &pools {
-            // The volumes of a pool that cannot be read are still mounted, and can still fill up.
-            let still_there = pool.problem.as_ref().is_some_and(Problem::is_unreadable);
-            if let Some(shelf) = pool.id.as_ref().and_then(|id| self.shelves.get_mut(id)) {
-                shelf.device =
-                    pool.disk.as_ref().map(|disk| disk.place.device).or(shelf.device.filter(|_| still_there));
-            }
-        }
-        self.shelves.values_mut().for_each(|shelf| shelf.changed_while_read = None);
-        (self.pools, self.unserved, self.configured) = (pools, unserved, configured);
-        self.publish(changed, removed);
-    }
-
-    /// Notes what a volume holds. Watchers hear of it only when it has outgrown its size, or no longer has.
-    pub fn set_used(&mut self, pool: &PoolId, id: &VolumeId, bytes: Option<Bytes>, inodes: Option<u64>) {
-        let Some((volume, _)) = self.shelves.get_mut(pool).and_then(|shelf| shelf.volumes.get_mut(id)) else { return };
-        (volume.used_bytes, volume.used_inodes) =
-            (bytes.map(|bytes| bytes.0).or(volume.used_bytes), inodes.or(volume.used_inodes));
-        if volume.outgrown != is_outgrown(volume) {
-            let volume = volume.clone();
-            self.put(pool, id, volume);
-        }
+    pub fn ids_in_state(&self, pool: &PoolId, wanted: VolumeState) -> Vec<VolumeId> {
+        let state = self.0.lock();
+        state.volumes_of(pool).filter(|(_, volume)| volume.state() == wanted).map(|(id, _)| id.clone()).collect()
     }
 
     /// The committed volumes of a pool that pass a test.
-    pub fn select(&self, pool: &PoolId, passes: impl Fn(&proto::Volume) -> bool) -> Contents {
-        let volumes =
-            self.shelves.get(pool).into_iter().flat_map(|shelf| &shelf.volumes).map(|(id, (volume, _))| (id, volume));
-        let selected = volumes.filter(|(_, volume)| volume.state() == VolumeState::Committed && passes(volume));
-        selected.map(|(id, volume)| (id.clone(), volume.clone())).collect()
+    pub fn committed(&self, pool: &PoolId, test: impl Fn(&proto::Volume) -> bool) -> VolumeList {
+        let state = self.0.lock();
+        let committed = state.volumes_of(pool).filter(|(_, volume)| volume.state() == VolumeState::Committed);
+        committed.filter(|(_, volume)| test(volume)).map(|(id, volume)| (id.clone(), volume.clone())).collect()
+    }
+
+    /// Notes that a survey begins to read a pool. What calls change from now on is newer than what it finds.
+    pub fn begin_reading(&self, pool: &PoolId) {
+        self.0.lock().volumes.entry(pool.clone()).or_default().begin_reading();
+    }
+
+    /// Stores a survey's pools, and the volumes of those that it read anew. A missing pool keeps its volumes.
+    pub fn set_pools(
+        &self,
+        pools: Vec<Pool>,
+        unserved: Vec<UnservedPool>,
+        read: BTreeMap<PoolId, VolumeList>,
+        configured: bool,
+    ) {
+        let mut state = self.0.lock();
+        let changes = state.set_pools(pools, read);
+        state.unserved = unserved;
+        state.configured = configured;
+        describe::notify_watchers(&mut state, changes.changed, changes.removed);
+    }
+
+    /// Stores what the controller says was promised to the frozen volumes whose records do not show it.
+    pub fn set_frozen_sizes(&self, sizes: &BTreeMap<VolumeId, Bytes>) {
+        self.0.lock().frozen_sizes.clone_from(sizes);
+    }
+
+    /// Adds a volume, or replaces it.
+    pub fn put(&self, pool: &PoolId, id: &VolumeId, volume: proto::Volume) {
+        put(&mut self.0.lock(), pool, id, volume);
+    }
+
+    pub fn remove(&self, pool: &ReadyPool, id: &VolumeId, usage: FilesystemUsage) {
+        let mut state = self.0.lock();
+        state.set_usage_of_pool(pool, usage);
+        let removed = state.remove_volume(&pool.id, id);
+        describe::notify_watchers(&mut state, Vec::new(), Vec::from_iter(removed));
+    }
+
+    /// Notes what a volume holds. Watchers hear of it only when it has outgrown its size, or no longer has.
+    pub fn set_used(&self, pool: &PoolId, id: &VolumeId, bytes: Option<Bytes>, inodes: Option<u64>) {
+        let mut state = self.0.lock();
+        if let Some(volume) = state.volumes.get_mut(pool).and_then(|volumes| volumes.set_used(id, bytes, inodes)) {
+            put(&mut state, pool, id, volume);
+        }
     }
 
     /// Notes what holds up a volume's wipe.
-    pub fn note(&mut self, pool: &PoolId, id: &VolumeId, problem: String) {
-        let volume = self.shelves.get(pool).and_then(|shelf| shelf.volumes.get(id)).map(|(volume, _)| volume.clone());
-        if let Some(volume) = volume.filter(|volume| volume.state() == VolumeState::Wiping) {
-            self.put(pool, id, proto::Volume { problem, ..volume });
+    pub fn set_wipe_problem(&self, pool: &PoolId, id: &VolumeId, problem: String) {
+        let mut state = self.0.lock();
+        if let Some(volume) = state.volume(pool, id).cloned()
+            && volume.state() == VolumeState::Wiping
+        {
+            put(&mut state, pool, id, proto::Volume { problem, ..volume });
         }
     }
 
-    pub fn put(&mut self, pool: &PoolId, id: &VolumeId, mut volume: proto::Volume) {
-        let shelf = self.shelves.entry(pool.clone()).or_default();
-        let (old, credit) = shelf.take(id).unzip();
-        if let Some(old) = old.as_ref().filter(|_| volume.state() == VolumeState::Frozen) {
-            volume.size_bytes = volume.size_bytes.max(old.size_bytes);
-        }
-        if let Some(old) = old.as_ref().filter(|old| old.state() == VolumeState::Wiping && volume.problem.is_empty()) {
-            volume.problem.clone_from(&old.problem);
-        }
-        let volume = with_usage_of(old.as_ref(), volume);
-        // A wipe is about to free the data that the credit stands for.
-        let credit = credit.filter(|_| volume.state() != VolumeState::Wiping).unwrap_or_default();
-        shelf.put(id.clone(), volume.clone(), credit);
-        self.publish(Some(volume).filter(|new| Some(new) != old.as_ref()), None);
+    /// Stores how much data each volume of a filesystem was measured to hold.
+    pub fn set_measured(
+        &self,
+        filesystem: DeviceNumber,
+        measured: Vec<(PoolId, VolumeId, Bytes)>,
+        usage: FilesystemUsage,
+    ) {
+        let mut state = self.0.lock();
+        accounting::set_measured(&mut state, filesystem, measured, usage);
+        describe::notify_watchers(&mut state, Vec::new(), Vec::new());
     }
 
-    pub fn remove(&mut self, pool: &ReadyPool, id: &VolumeId, usage: Usage) {
-        self.refresh(pool, usage);
-        let removed = self.shelves.get_mut(&pool.id).and_then(|shelf| shelf.take(id));
-        // Only a survey can say that a device is free again.
-        let listed = self.pools.iter_mut().filter(|listed| removed.is_some() && listed.id.as_ref() == Some(&pool.id));
-        listed.filter_map(|listed| listed.device.as_mut()).for_each(|device| device.free = false);
-        self.publish(None, removed.map(|(volume, _)| volume));
+    /// Reserves space for a volume that is about to be made, until [`Self::end_reservation`]. Returns how much, which is
+    /// all of the disk in some layouts.
+    pub fn reserve_for_new_volume(
+        &self,
+        pool: &ReadyPool,
+        wanted: Bytes,
+        usage: FilesystemUsage,
+    ) -> Result<Bytes, Error> {
+        let mut state = self.0.lock();
+        let result = accounting::reserve_for_new_volume(&mut state, pool, wanted, usage);
+        if result.is_err() {
+            // The controller has placed the volume by figures that are out of date.
+            describe::notify_watchers(&mut state, Vec::new(), Vec::new());
+        }
+        result
+    }
+
+    /// Reserves space for a volume of `size` to grow to `wanted`, until [`Self::end_reservation`]. Returns how much.
+    pub fn reserve_for_growth(
+        &self,
+        pool: &ReadyPool,
+        layout: Layout,
+        size: Bytes,
+        wanted: Bytes,
+        usage: FilesystemUsage,
+    ) -> Result<Bytes, Error> {
+        let mut state = self.0.lock();
+        let result = accounting::reserve_for_growth(&mut state, pool, layout, size, wanted, usage);
+        describe::notify_watchers(&mut state, Vec::new(), Vec::new());
+        result
+    }
+
+    /// Releases a reservation and stores the volume that came of it, if any, in one step.
+    pub fn end_reservation(
+        &self,
+        pool: &ReadyPool,
+        reserved: Bytes,
+        usage: FilesystemUsage,
+        id: &VolumeId,
+        volume: Option<proto::Volume>,
+    ) {
+        let mut state = self.0.lock();
+        state.set_usage_of_pool(pool, usage);
+        if let Some(volumes) = state.volumes.get_mut(&pool.id) {
+            volumes.pending -= reserved;
+        }
+        if let Some(volume) = volume {
+            put(&mut state, &pool.id, id, volume);
+        }
     }
 }
 
-fn is_outgrown(volume: &proto::Volume) -> bool {
-    !volume.size_enforced && volume.used_bytes > Some(volume.size_bytes)
-}
-
-/// A record says nothing of what its volume holds.
-fn with_usage_of(old: Option<&proto::Volume>, mut volume: proto::Volume) -> proto::Volume {
-    (volume.used_bytes, volume.used_inodes) = old.map_or((None, None), |old| (old.used_bytes, old.used_inodes));
-    proto::Volume { outgrown: is_outgrown(&volume), ..volume }
+fn put(state: &mut State, pool: &PoolId, id: &VolumeId, volume: proto::Volume) {
+    let changed = state.volumes.entry(pool.clone()).or_default().update(id, volume);
+    describe::notify_watchers(state, Vec::from_iter(changed), Vec::new());
 }

@@ -2,25 +2,16 @@
 
 use std::io;
 
-use berth_shared::{
-    crash,
-    ids::{PoolId, VolumeId},
-};
-use rustix::{
-    fs::{XattrFlags, fgetxattr, fremovexattr, fsetxattr},
-    io::Errno,
-};
+use berth_shared::ids::PoolId;
 use serde::{Deserialize, Serialize};
 
+use super::import_mark;
 use crate::{
     fs::{Dir, versioned},
-    place::{ID_FILE, Problem, roots::Roots},
+    host::roots::Roots,
+    on_disk::{POOL_ID_FILE, VOLUMES_DIR},
+    problem::Problem,
 };
-
-pub const VOLUMES: &str = "volumes";
-
-/// On the directory of an imported volume: its ID. Only root on the host can see or change such an attribute.
-const MARK: &str = "trusted.berth.volume";
 
 #[derive(Serialize, Deserialize)]
 struct IdFile {
@@ -28,42 +19,23 @@ struct IdFile {
 }
 
 pub fn read(pool: &Dir) -> io::Result<Option<PoolId>> {
-    // All that is on a marked disk is a tenant's, a file named like a pool's too.
-    match mark_of(pool)? {
+    // All that is on a marked disk is a tenant's, also a file that is named like a pool's.
+    match import_mark::read(pool)? {
         Some(volume) => Ok(Some(PoolId::for_import(&volume))),
-        None => Ok(versioned::read::<IdFile>(pool, ID_FILE)?.map(|file| file.id)),
+        None => Ok(versioned::read::<IdFile>(pool, POOL_ID_FILE)?.map(|file| file.id)),
     }
 }
 
-pub fn mark_of(dir: &Dir) -> io::Result<Option<VolumeId>> {
-    let mut value = [0; 64];
-    match fgetxattr(dir, MARK, &mut value[..]) {
-        Ok(length) => {
-            String::from_utf8_lossy(value.get(..length).unwrap_or_default()).parse().map(Some).map_err(io::Error::other)
-        }
-        Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(None),
-        Err(error) => Err(error.into()),
-    }
-}
-
-pub fn set_mark(dir: &Dir, volume: Option<&VolumeId>) -> io::Result<()> {
-    match volume {
-        Some(volume) => fsetxattr(dir, MARK, volume.as_str().as_bytes(), XattrFlags::empty())?,
-        None => fremovexattr(dir, MARK)?,
-    }
-    crash::point("changed a mark");
-    dir.sync()
-}
-
-/// Makes a directory a pool. The ID comes last, so a pool that has one is complete.
-pub fn mint(pool: &Dir) -> Result<PoolId, Problem> {
-    if pool.ensure_child(VOLUMES, 0o700)?.entries()?.next().is_some() {
+/// Makes a directory a pool. The ID is written last, so a pool that has one is complete.
+pub fn create(pool: &Dir) -> Result<PoolId, Problem> {
+    if !pool.ensure_child(VOLUMES_DIR, 0o700)?.is_empty()? {
         return Err(Problem::refused(format!(
-            "it has a folder {VOLUMES} that is not empty, and no {ID_FILE}: restore that file, or use another path"
+            "it has a folder {VOLUMES_DIR} that is not empty, and no {POOL_ID_FILE}: restore that file, or use another \
+             path"
         )));
     }
     let id: PoolId = uuid::Uuid::new_v4().to_string().parse().map_err(io::Error::other)?;
-    versioned::write(pool, ID_FILE, &IdFile { id: id.clone() })?;
+    versioned::write(pool, POOL_ID_FILE, &IdFile { id: id.clone() })?;
     Ok(id)
 }
 
@@ -76,17 +48,9 @@ pub fn open(roots: &Roots, path: &str, id: &PoolId) -> Result<Dir, Problem> {
     }
 }
 
-/// Likewise, and returns its folder of volumes.
+/// Checks a pool as [`open`] does, and opens its folder of volumes.
 pub fn open_volumes(roots: &Roots, path: &str, id: &PoolId) -> Result<Dir, Problem> {
-    let gone = || io::Error::other(format!("its folder {VOLUMES} is gone: restore it, or make an empty one")).into();
-    open(roots, path, id)?.child(VOLUMES)?.ok_or_else(gone)
-}
-
-impl Problem {
-    pub(super) fn missing(id: &PoolId) -> Self {
-        Self::new(
-            berth_shared::proto::PoolState::Missing,
-            format!("pool {id} is not at this path: mount its disk there"),
-        )
-    }
+    let gone =
+        || io::Error::other(format!("its folder {VOLUMES_DIR} is gone: restore it, or make an empty one")).into();
+    open(roots, path, id)?.child(VOLUMES_DIR)?.ok_or_else(gone)
 }

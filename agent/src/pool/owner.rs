@@ -25,6 +25,7 @@ pub fn is_recorded(pool: &Dir) -> io::Result<bool> {
     pool.has(FILE)
 }
 
+/// Names `node` as the pool's owner.
 pub fn take(pool: &Dir, node: &str) -> io::Result<()> {
     if is_recorded(pool)? && other_than(pool, node)?.is_none() {
         return Ok(());

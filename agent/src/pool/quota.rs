@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeSet, fs, io, path::PathBuf};
 
-use berth_shared::{bytes::Bytes, crash};
+use berth_shared::{bytes::Bytes, crash, proto};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::space::VolumeUsage;
 use crate::{fs::Dir, sys::quota as sys};
 
 /// Far above the IDs that admins, container runtimes and the kubelet count up from.
@@ -15,9 +16,9 @@ static CHOSEN: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
 /// How a filesystem limits directories.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Enforcement {
+pub enum QuotaSupport {
     Projects,
-    Groups,
+    Qgroups,
 }
 
 /// One directory's quota.
@@ -25,19 +26,40 @@ pub enum Enforcement {
 #[serde(rename_all = "camelCase")]
 pub enum Quota {
     Project(u32),
-    Group(u64),
+    /// A btrfs quota group.
+    #[serde(rename = "group")]
+    Qgroup(u64),
 }
 
-fn groups(dir: &Dir) -> io::Result<PathBuf> {
+impl From<proto::volume::Quota> for Quota {
+    fn from(quota: proto::volume::Quota) -> Self {
+        match quota {
+            proto::volume::Quota::ProjectId(id) => Self::Project(id),
+            proto::volume::Quota::QgroupId(id) => Self::Qgroup(id),
+        }
+    }
+}
+
+impl From<Quota> for proto::volume::Quota {
+    fn from(quota: Quota) -> Self {
+        match quota {
+            Quota::Project(id) => Self::ProjectId(id),
+            Quota::Qgroup(id) => Self::QgroupId(id),
+        }
+    }
+}
+
+/// The folder in sysfs with the quota groups of the btrfs that `dir` is on.
+fn qgroups_folder(dir: &Dir) -> io::Result<PathBuf> {
     Ok(format!("/sys/fs/btrfs/{}/qgroups", sys::btrfs_uuid(dir)?).into())
 }
 
-impl Enforcement {
-    /// Or else what would make the filesystem enforce sizes.
+impl QuotaSupport {
+    /// The error says what would make the filesystem enforce sizes.
     pub fn detect(dir: &Dir, fs_type: &str) -> Result<Self, &'static str> {
         match fs_type {
             "xfs" | "ext4" if sys::enforces_projects(dir) => Ok(Self::Projects),
-            "btrfs" if groups(dir).is_ok_and(|groups| groups.exists()) => Ok(Self::Groups),
+            "btrfs" if qgroups_folder(dir).is_ok_and(|groups| groups.exists()) => Ok(Self::Qgroups),
             "xfs" => Err("unmount it and mount it with -o prjquota, on Linux 5.14 or later"),
             "ext4" => Err(
                 "unmount it, run tune2fs -O project,quota on its device, and mount it with -o prjquota, on Linux 5.14 or later",
@@ -49,12 +71,12 @@ impl Enforcement {
 
     /// Makes the directory `name` with a quota of its own, which has no limit yet. Removing it frees the quota.
     pub fn create(self, parent: &Dir, name: &str) -> io::Result<Quota> {
-        if self == Self::Groups {
+        if self == Self::Qgroups {
             sys::create_subvolume(parent, name)?;
             crash::point("made a subvolume");
-            return sys::subvolume_id(parent.child(name)?.ok_or(io::ErrorKind::NotFound)?).map(Quota::Group);
+            return sys::subvolume_id(parent.child(name)?.ok_or(io::ErrorKind::NotFound)?).map(Quota::Qgroup);
         }
-        // A directory cannot be renamed within a parent that hands down another project.
+        // A directory cannot be renamed within a parent whose entries inherit another project.
         sys::set_project(parent, 0)?;
         let dir = parent.ensure_child(name, 0o700)?;
         let give_if_unused = |id| match sys::project(&dir, id)?.is_unused() {
@@ -75,24 +97,25 @@ impl Enforcement {
     }
 }
 
-/// Each takes any directory on the quota's filesystem.
+/// In each method, `dir` is any directory on the quota's filesystem.
 impl Quota {
-    /// A filesystem can be mounted again without its quotas.
+    /// False if the filesystem has been mounted again without its quotas.
     pub fn is_enforced(self, dir: &Dir) -> bool {
         match self {
             Self::Project(_) => sys::enforces_projects(dir),
-            Self::Group(_) => self.usage(dir).is_ok(),
+            Self::Qgroup(_) => self.usage(dir).is_ok(),
         }
     }
 
     /// The limit may not survive a power cut or a time without quotas, so it is set again whenever a pool is read.
     pub fn limit(self, dir: &Dir, size: Bytes) -> io::Result<()> {
         match self {
-            _ if !self.is_enforced(dir) => Ok(()),
-            Self::Project(id) => sys::limit_project(dir, id, size.0),
-            Self::Group(id) => sys::limit_group(dir, id, size.0),
+            _ if !self.is_enforced(dir) => {}
+            Self::Project(id) => sys::limit_project(dir, id, size.0)?,
+            Self::Qgroup(id) => sys::limit_group(dir, id, size.0)?,
         }
-        .map(|()| crash::point("set a limit"))
+        crash::point("set a limit");
+        Ok(())
     }
 
     /// Lifts the limit, under which btrfs could not even delete.
@@ -100,22 +123,22 @@ impl Quota {
         self.limit(dir, if matches!(self, Self::Project(_)) { Bytes::ZERO } else { Bytes(u64::MAX) })
     }
 
-    /// After its directory is gone. Kernels that refuse this remove the group themselves.
+    /// Removes the quota of a directory that is gone. Kernels that refuse this remove the group themselves.
     pub fn discard(self, dir: &Dir) {
-        if let Self::Group(id) = self {
+        if let Self::Qgroup(id) = self {
             sys::destroy_group(dir, id).ok();
         }
     }
 
-    /// The bytes in use, and the inodes where the quota counts them.
-    pub fn usage(self, dir: &Dir) -> io::Result<(Bytes, Option<u64>)> {
+    pub fn usage(self, dir: &Dir) -> io::Result<VolumeUsage> {
         match self {
             Self::Project(id) => {
-                sys::project(dir, id).map(|project| (Bytes(project.used_bytes), Some(project.used_inodes)))
+                let project = sys::project(dir, id)?;
+                Ok(VolumeUsage { bytes: Bytes(project.used_bytes), inodes: Some(project.used_inodes) })
             }
-            Self::Group(id) => {
-                let referenced = fs::read_to_string(groups(dir)?.join(format!("0_{id}/referenced")))?;
-                Ok((Bytes(referenced.trim().parse().map_err(io::Error::other)?), None))
+            Self::Qgroup(id) => {
+                let referenced = fs::read_to_string(qgroups_folder(dir)?.join(format!("0_{id}/referenced")))?;
+                Ok(VolumeUsage { bytes: Bytes(referenced.trim().parse().map_err(io::Error::other)?), inodes: None })
             }
         }
     }

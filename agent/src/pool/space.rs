@@ -4,32 +4,50 @@ use std::io;
 
 use berth_shared::bytes::Bytes;
 
-use crate::fs::Dir;
+use nix::sys::statvfs::{Statvfs, fstatvfs};
 
-/// The names of a volume's record, before and during its wipe.
-pub const RECORD_FILES: [&str; 2] = ["record.json", "wiping.json"];
+use crate::{
+    fs::Dir,
+    on_disk::{RECORD_FILE, WIPING_FILE},
+};
 
 /// The size in the record in a volume's folder, even if the rest of the record cannot be read.
 pub fn recorded_size(folder: &Dir) -> Option<Bytes> {
-    let json = RECORD_FILES.into_iter().find_map(|name| folder.read(name).ok()?)?;
+    let json = [RECORD_FILE, WIPING_FILE].into_iter().find_map(|name| folder.read(name).ok()?)?;
     serde_json::from_slice::<serde_json::Value>(&json).ok()?.get("sizeBytes")?.as_u64().map(Bytes)
+}
+
+/// What one volume holds.
+pub struct VolumeUsage {
+    pub bytes: Bytes,
+    /// Absent where only a walk could count them.
+    pub inodes: Option<u64>,
+}
+
+impl From<Statvfs> for VolumeUsage {
+    fn from(stat: Statvfs) -> Self {
+        Self {
+            bytes: Bytes(stat.blocks().saturating_sub(stat.blocks_free()) * stat.fragment_size()),
+            inodes: Some(stat.files().saturating_sub(stat.files_free())),
+        }
+    }
 }
 
 /// A filesystem's own figures.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
+pub struct FilesystemUsage {
     pub size: Bytes,
     /// What a process that is not root cannot write to.
     pub used: Bytes,
 }
 
-impl Usage {
+impl FilesystemUsage {
     pub fn of(dir: &Dir) -> io::Result<Self> {
-        let stat = rustix::fs::fstatvfs(dir)?;
-        let bytes = |blocks: u64| Bytes(blocks.saturating_mul(stat.f_frsize));
-        let out_of_inodes = stat.f_files > 0 && stat.f_ffree == 0;
-        let free = if out_of_inodes { Bytes::ZERO } else { bytes(stat.f_bavail) };
-        Ok(Self { size: bytes(stat.f_blocks), used: bytes(stat.f_blocks) - free })
+        let stat = fstatvfs(dir)?;
+        let bytes = |blocks: u64| Bytes(blocks.saturating_mul(stat.fragment_size()));
+        let is_out_of_inodes = stat.files() > 0 && stat.files_free() == 0;
+        let free = if is_out_of_inodes { Bytes::ZERO } else { bytes(stat.blocks_available()) };
+        Ok(Self { size: bytes(stat.blocks()), used: bytes(stat.blocks()) - free })
     }
 }
 
@@ -48,20 +66,20 @@ impl Limits {
     }
 }
 
-/// One filesystem's books.
+/// The figures that decide how much one filesystem can still promise. Subtracting `Bytes` stops at zero.
 #[derive(Clone, Copy, Debug)]
-pub struct Ledger {
-    pub usage: Usage,
+pub struct FilesystemSpace {
+    pub usage: FilesystemUsage,
     pub limits: Limits,
     /// The sum of its volumes' sizes.
     pub allocated: Bytes,
     /// What its volumes held when they were last measured, each counted up to its size.
-    pub credited: Bytes,
-    /// What was foreign at that time.
+    pub volume_data: Bytes,
+    /// The data that was no volume's at the last measurement.
     pub measured_foreign: Bytes,
 }
 
-impl Ledger {
+impl FilesystemSpace {
     pub fn reserved(&self) -> Bytes {
         self.usage.size.percent(self.limits.reserve_percent)
     }
@@ -69,7 +87,7 @@ impl Ledger {
     /// Used space that no promise covers. Growth since the last measurement counts as foreign, and shrinking as the
     /// volumes' own, so each errs towards promising less until the next one.
     fn foreign(&self) -> Bytes {
-        (self.usage.used - self.credited).max(self.measured_foreign.min(self.usage.used))
+        (self.usage.used - self.volume_data).max(self.measured_foreign.min(self.usage.used))
     }
 
     pub fn available(&self) -> Bytes {
@@ -88,31 +106,31 @@ mod tests {
 
     use super::*;
 
-    fn ledger(used: u64, allocated: u64, credited: u64, measured_foreign: u64) -> Ledger {
-        Ledger {
-            usage: Usage { size: Bytes(1000), used: Bytes(used) },
+    fn space(used: u64, allocated: u64, volume_data: u64, measured_foreign: u64) -> FilesystemSpace {
+        FilesystemSpace {
+            usage: FilesystemUsage { size: Bytes(1000), used: Bytes(used) },
             limits: Limits { reserve_percent: 5, overcommit_percent: 100 },
             allocated: Bytes(allocated),
-            credited: Bytes(credited),
+            volume_data: Bytes(volume_data),
             measured_foreign: Bytes(measured_foreign),
         }
     }
 
     #[test]
     fn foreign_data_counts_as_used_and_a_volumes_own_data_counts_once() {
-        assert_eq!(ledger(400, 500, 300, 100).available(), Bytes(350));
+        assert_eq!(space(400, 500, 300, 100).available(), Bytes(350));
     }
 
     #[test]
     fn a_volume_that_empties_itself_keeps_its_promise() {
-        assert_eq!(ledger(100, 500, 300, 100).available(), Bytes(350));
+        assert_eq!(space(100, 500, 300, 100).available(), Bytes(350));
     }
 
     #[test]
     fn overcommit_multiplies_the_room_until_the_disk_is_full() {
         let limits = Limits { reserve_percent: 5, overcommit_percent: 200 };
-        assert_eq!(Ledger { limits, ..ledger(50, 1000, 0, 0) }.available(), Bytes(800));
-        assert_eq!(Ledger { limits, ..ledger(950, 1000, 950, 0) }.available(), Bytes(0));
+        assert_eq!(FilesystemSpace { limits, ..space(50, 1000, 0, 0) }.available(), Bytes(800));
+        assert_eq!(FilesystemSpace { limits, ..space(950, 1000, 950, 0) }.available(), Bytes(0));
     }
 
     proptest! {
@@ -126,7 +144,7 @@ mod tests {
             let allocated: u64 = volumes.iter().map(|(size, ..)| size).sum();
             let then: u64 = volumes.iter().map(|(size, then, _)| size * then / 100).sum();
             let now: u64 = volumes.iter().map(|(size, _, now)| size * now / 100).sum();
-            let available = ledger(foreign + now, allocated, then, foreign).available().0;
+            let available = space(foreign + now, allocated, then, foreign).available().0;
             prop_assert!(available == 0 || foreign + allocated + available <= 950);
         }
     }

@@ -5,7 +5,10 @@ use std::{
     fs::{File, OpenOptions},
     io::{self, Seek, SeekFrom},
     ops::Range,
-    os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
+    },
     path::Path,
 };
 
@@ -13,20 +16,23 @@ use linux_raw_sys::{
     ioctl::{BLKDISCARD, BLKPG, BLKZEROOUT},
     loop_device::{LOOP_GET_STATUS64, loop_info64},
 };
-use rustix::ioctl::{Getter, Setter, ioctl};
+nix::ioctl_write_ptr_bad!(blkzeroout, BLKZEROOUT, [u64; 2]);
+nix::ioctl_write_ptr_bad!(blkdiscard, BLKDISCARD, [u64; 2]);
+nix::ioctl_write_ptr_bad!(blkpg, BLKPG, PartitionRequest);
+nix::ioctl_read_bad!(loop_get_status64, LOOP_GET_STATUS64, loop_info64);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     Read,
-    /// Past the page cache.
+    /// For reading past the page cache.
     DirectRead,
     /// Fails while anything has mounted or claimed the device or one of its partitions, in any namespace.
-    Claim,
-    /// The same, for direct writing.
+    Exclusive,
+    /// Exclusive too, and for writing past the page cache.
     Wipe,
 }
 
-pub struct Block(File);
+pub struct BlockFile(File);
 
 /// What a loop device is attached to. Device numbers are as `stat` gives them.
 pub struct LoopBacking {
@@ -50,20 +56,20 @@ struct Partition {
 
 /// `struct blkpg_ioctl_arg`.
 #[repr(C)]
-struct PartitionRequest {
+pub struct PartitionRequest {
     operation: c_int,
     flags: c_int,
     length: c_int,
     partition: *const Partition,
 }
 
-impl Block {
+impl BlockFile {
     /// Opens a device's node, which must be the device `number`.
     pub fn open(path: &Path, number: u64, access: Access) -> io::Result<Self> {
         let flags = match access {
             Access::Read => 0,
             Access::DirectRead => libc::O_DIRECT,
-            Access::Claim => libc::O_EXCL,
+            Access::Exclusive => libc::O_EXCL,
             Access::Wipe => libc::O_EXCL | libc::O_DIRECT,
         };
         let file = OpenOptions::new().read(true).write(access == Access::Wipe).custom_flags(flags).open(path)?;
@@ -99,12 +105,14 @@ impl Block {
 
     pub fn zero_out(&self, range: Range<u64>) -> io::Result<()> {
         // SAFETY: this ioctl reads two u64: an offset and a length.
-        Ok(unsafe { ioctl(&self.0, Setter::<BLKZEROOUT, [u64; 2]>::new([range.start, range.end - range.start])) }?)
+        unsafe { blkzeroout(self.0.as_raw_fd(), &[range.start, range.end - range.start]) }?;
+        Ok(())
     }
 
     pub fn discard(&self, range: Range<u64>) -> io::Result<()> {
         // SAFETY: this ioctl reads two u64: an offset and a length.
-        Ok(unsafe { ioctl(&self.0, Setter::<BLKDISCARD, [u64; 2]>::new([range.start, range.end - range.start])) }?)
+        unsafe { blkdiscard(self.0.as_raw_fd(), &[range.start, range.end - range.start]) }?;
+        Ok(())
     }
 
     /// Makes the kernel forget a partition. Fails while it is open.
@@ -114,13 +122,16 @@ impl Block {
         let length = size_of::<Partition>().try_into().map_err(io::Error::other)?;
         let request = PartitionRequest { operation: DELETE, flags: 0, length, partition: &raw const partition };
         // SAFETY: this ioctl reads the request and the partition that it points at, which outlives the call.
-        Ok(unsafe { ioctl(&self.0, Setter::<BLKPG, PartitionRequest>::new(request)) }?)
+        unsafe { blkpg(self.0.as_raw_fd(), &request) }?;
+        Ok(())
     }
 
     /// Only for a loop device.
     pub fn loop_backing(&self) -> io::Result<LoopBacking> {
+        // SAFETY: a loop_info64 is all integers, for which zero is valid.
+        let mut info: loop_info64 = unsafe { std::mem::zeroed() };
         // SAFETY: this ioctl fills one loop_info64.
-        let info = unsafe { ioctl(&self.0, Getter::<LOOP_GET_STATUS64, loop_info64>::new()) }?;
+        unsafe { loop_get_status64(self.0.as_raw_fd(), &mut info) }?;
         let name = info.lo_file_name.split(|&c| c == 0).next().unwrap_or_default();
         Ok(LoopBacking {
             name: String::from_utf8_lossy(name).into_owned(),

@@ -1,14 +1,41 @@
 //! Files and directories.
 
-use std::{io, os::fd::AsFd};
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd},
+};
 
-use linux_raw_sys::ioctl::{BTRFS_IOC_SUBVOL_SETFLAGS, FS_IOC_FIEMAP};
-use rustix::ioctl::{Setter, Updater, ioctl};
+use linux_raw_sys::ioctl::{BTRFS_IOC_SUBVOL_SETFLAGS, FS_IOC_FIEMAP, FS_IOC_GETFLAGS, FS_IOC_SETFLAGS};
+use nix::sys::statfs::fstatfs;
+
+use crate::heartbeat;
+
+nix::ioctl_read_bad!(fs_ioc_getflags, FS_IOC_GETFLAGS, u32);
+nix::ioctl_write_ptr_bad!(fs_ioc_setflags, FS_IOC_SETFLAGS, u32);
+nix::ioctl_write_ptr_bad!(btrfs_subvol_setflags, BTRFS_IOC_SUBVOL_SETFLAGS, u64);
+nix::ioctl_readwrite_bad!(fs_ioc_fiemap, FS_IOC_FIEMAP, ExtentMap);
+
+/// The number that stands for the type of a file's filesystem, such as `XFS_SUPER_MAGIC`.
+pub fn filesystem_magic(file: impl AsFd) -> io::Result<u32> {
+    u32::try_from(fstatfs(file)?.filesystem_type().0).map_err(io::Error::other)
+}
+
+/// Changes a file's flags, as `chattr` does.
+pub fn change_flags(file: impl AsFd, change: impl FnOnce(u32) -> u32) -> io::Result<()> {
+    let descriptor = file.as_fd().as_raw_fd();
+    let mut flags = 0;
+    // SAFETY: this ioctl fills one int.
+    unsafe { fs_ioc_getflags(descriptor, &mut flags) }?;
+    // SAFETY: this ioctl reads one int.
+    unsafe { fs_ioc_setflags(descriptor, &change(flags)) }?;
+    Ok(())
+}
 
 /// Makes a btrfs subvolume writable.
 pub fn clear_subvolume_flags(subvolume: impl AsFd) -> io::Result<()> {
     // SAFETY: this ioctl reads one u64 of flags.
-    Ok(unsafe { ioctl(subvolume, Setter::<BTRFS_IOC_SUBVOL_SETFLAGS, u64>::new(0)) }?)
+    unsafe { btrfs_subvol_setflags(subvolume.as_fd().as_raw_fd(), &0) }?;
+    Ok(())
 }
 
 /// `struct fiemap_extent`.
@@ -26,7 +53,7 @@ struct Extent {
 /// `struct fiemap`, with room for its extents.
 #[repr(C)]
 #[derive(Default)]
-struct ExtentMap {
+pub struct ExtentMap {
     start: u64,
     length: u64,
     flags: u32,
@@ -44,8 +71,8 @@ pub fn unshared_bytes(file: impl AsFd) -> io::Result<u64> {
     loop {
         let mut map = ExtentMap { start, length: u64::MAX - start, capacity: 32, ..Default::default() };
         // SAFETY: the kernel writes the header and at most `capacity` extents, which `map` has room for.
-        unsafe { ioctl(&file, Updater::<FS_IOC_FIEMAP, ExtentMap>::new(&mut map)) }?;
-        crate::heartbeat::beat();
+        unsafe { fs_ioc_fiemap(file.as_fd().as_raw_fd(), &mut map) }?;
+        heartbeat::beat();
         let extents = || map.extents.iter().take(map.mapped as usize);
         bytes +=
             extents().filter(|extent| extent.flags & ENCODED_OR_SHARED == 0).map(|extent| extent.length).sum::<u64>();

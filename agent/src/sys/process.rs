@@ -9,7 +9,7 @@ use std::{
     process::Command,
 };
 
-use rustix::io::{FdFlags, fcntl_setfd};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 /// Gives this thread, and what it starts, the lowest best-effort I/O priority. The idle class could starve for ever.
 pub fn lower_io_priority() -> io::Result<()> {
@@ -21,9 +21,13 @@ pub fn lower_io_priority() -> io::Result<()> {
 }
 
 /// Leaves a descriptor open in the command's process, and in no other child.
-pub fn bequeath(command: &mut Command, descriptor: impl AsFd) -> io::Result<()> {
+pub fn inherit_descriptor(command: &mut Command, descriptor: impl AsFd) -> io::Result<()> {
     let descriptor: OwnedFd = descriptor.as_fd().try_clone_to_owned()?;
+    let clear_close_on_exec = move || {
+        fcntl(&descriptor, FcntlArg::F_SETFD(FdFlag::empty()))?;
+        Ok(())
+    };
     // SAFETY: between fork and exec the closure makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(move || Ok(fcntl_setfd(&descriptor, FdFlags::empty())?)) };
+    unsafe { command.pre_exec(clear_close_on_exec) };
     Ok(())
 }

@@ -13,7 +13,13 @@ use linux_raw_sys::{
         BTRFS_IOC_SUBVOL_CREATE, FS_IOC_FSGETXATTR, FS_IOC_FSSETXATTR,
     },
 };
-use rustix::ioctl::{Getter, Setter, Updater, ioctl};
+nix::ioctl_read_bad!(fs_ioc_fsgetxattr, FS_IOC_FSGETXATTR, fsxattr);
+nix::ioctl_write_ptr_bad!(fs_ioc_fssetxattr, FS_IOC_FSSETXATTR, fsxattr);
+nix::ioctl_readwrite_bad!(btrfs_fs_info, BTRFS_IOC_FS_INFO, [[u8; 16]; 64]);
+nix::ioctl_write_ptr_bad!(btrfs_subvol_create, BTRFS_IOC_SUBVOL_CREATE, [u8; 4096]);
+nix::ioctl_readwrite_bad!(btrfs_ino_lookup, BTRFS_IOC_INO_LOOKUP, [u64; 512]);
+nix::ioctl_readwrite_bad!(btrfs_qgroup_limit, BTRFS_IOC_QGROUP_LIMIT, [u64; 6]);
+nix::ioctl_write_ptr_bad!(btrfs_qgroup_create, BTRFS_IOC_QGROUP_CREATE, [u64; 2]);
 
 /// `struct if_dqblk`.
 #[repr(C)]
@@ -78,22 +84,29 @@ pub fn limit_project(dir: impl AsFd, id: u32, bytes: u64) -> io::Result<()> {
     unsafe { quotactl(dir, libc::Q_SETQUOTA, id, &mut project) }
 }
 
-/// Puts a directory, and all that is made in it, in a project. With 0, it hands none down.
+/// Puts a directory, and all that is made in it, in a project. With 0, what is made in it inherits no project.
 pub fn set_project(dir: impl AsFd, id: u32) -> io::Result<()> {
+    let descriptor = dir.as_fd().as_raw_fd();
+    // SAFETY: an fsxattr is all integers, for which zero is valid.
+    let mut attributes: fsxattr = unsafe { std::mem::zeroed() };
     // SAFETY: this ioctl fills one fsxattr.
-    let mut attributes = unsafe { ioctl(&dir, Getter::<FS_IOC_FSGETXATTR, fsxattr>::new()) }?;
+    unsafe { fs_ioc_fsgetxattr(descriptor, &mut attributes) }?;
     attributes.fsx_projid = id;
-    attributes.fsx_xflags =
-        (attributes.fsx_xflags & !FS_XFLAG_PROJINHERIT) | if id == 0 { 0 } else { FS_XFLAG_PROJINHERIT };
+    if id == 0 {
+        attributes.fsx_xflags &= !FS_XFLAG_PROJINHERIT;
+    } else {
+        attributes.fsx_xflags |= FS_XFLAG_PROJINHERIT;
+    }
     // SAFETY: this ioctl reads one fsxattr.
-    Ok(unsafe { ioctl(&dir, Setter::<FS_IOC_FSSETXATTR, fsxattr>::new(attributes)) }?)
+    unsafe { fs_ioc_fssetxattr(descriptor, &attributes) }?;
+    Ok(())
 }
 
 /// The UUID of the btrfs that `dir` is on.
 pub fn btrfs_uuid(dir: impl AsFd) -> io::Result<uuid::Uuid> {
     let mut info = [[0u8; 16]; 64];
     // SAFETY: this ioctl reads and fills a btrfs_ioctl_fs_info_args of 1,024 bytes, whose second 16 are the UUID.
-    unsafe { ioctl(dir, Updater::<BTRFS_IOC_FS_INFO, [[u8; 16]; 64]>::new(&mut info)) }?;
+    unsafe { btrfs_fs_info(dir.as_fd().as_raw_fd(), &mut info) }?;
     Ok(uuid::Uuid::from_bytes(info[1]))
 }
 
@@ -101,7 +114,8 @@ pub fn create_subvolume(parent: impl AsFd, name: &str) -> io::Result<()> {
     let mut arguments = [0u8; 4096];
     arguments.iter_mut().skip(8).zip(name.bytes().take(255)).for_each(|(slot, byte)| *slot = byte);
     // SAFETY: this ioctl reads a btrfs_ioctl_vol_args of 4,096 bytes: an unused descriptor, and a name that ends in 0.
-    Ok(unsafe { ioctl(parent, Setter::<BTRFS_IOC_SUBVOL_CREATE, [u8; 4096]>::new(arguments)) }?)
+    unsafe { btrfs_subvol_create(parent.as_fd().as_raw_fd(), &arguments) }?;
+    Ok(())
 }
 
 /// A subvolume's ID, which is also its quota group's.
@@ -110,7 +124,7 @@ pub fn subvolume_id(subvolume: impl AsFd) -> io::Result<u64> {
     let mut arguments = [0u64; 512];
     arguments[1] = TOP_INODE;
     // SAFETY: this ioctl reads and fills a btrfs_ioctl_ino_lookup_args of 4,096 bytes, which begins with the tree's ID.
-    unsafe { ioctl(subvolume, Updater::<BTRFS_IOC_INO_LOOKUP, [u64; 512]>::new(&mut arguments)) }?;
+    unsafe { btrfs_ino_lookup(subvolume.as_fd().as_raw_fd(), &mut arguments) }?;
     Ok(arguments[0])
 }
 
@@ -118,10 +132,12 @@ pub fn subvolume_id(subvolume: impl AsFd) -> io::Result<u64> {
 pub fn limit_group(dir: impl AsFd, id: u64, bytes: u64) -> io::Result<()> {
     const REFERENCED: u64 = 1;
     // SAFETY: this ioctl reads a btrfs_ioctl_qgroup_limit_args of six u64: the group, flags, and four limits.
-    Ok(unsafe { ioctl(dir, Updater::<BTRFS_IOC_QGROUP_LIMIT, [u64; 6]>::new(&mut [id, REFERENCED, bytes, 0, 0, 0])) }?)
+    unsafe { btrfs_qgroup_limit(dir.as_fd().as_raw_fd(), &mut [id, REFERENCED, bytes, 0, 0, 0]) }?;
+    Ok(())
 }
 
 pub fn destroy_group(dir: impl AsFd, id: u64) -> io::Result<()> {
     // SAFETY: this ioctl reads two u64: whether to create, and the group.
-    Ok(unsafe { ioctl(dir, Setter::<BTRFS_IOC_QGROUP_CREATE, [u64; 2]>::new([0, id])) }?)
+    unsafe { btrfs_qgroup_create(dir.as_fd().as_raw_fd(), &[0, id]) }?;
+    Ok(())
 }

@@ -34,6 +34,15 @@ impl Cleanup {
     pub fn stall_timeout(&self) -> Duration {
         Duration::from_secs(self.stall_timeout_seconds)
     }
+
+    pub fn is_script(&self) -> bool {
+        matches!(self.method, Method::Script { .. })
+    }
+
+    /// Whether a volume that is made of files can be wiped this way.
+    pub fn suits_files(&self) -> bool {
+        !self.by_job && matches!(self.method, Method::Auto | Method::Script { .. })
+    }
 }
 
 impl Method {
@@ -52,6 +61,7 @@ impl Method {
         matches!(self, Self::Auto | Self::Shred { .. })
     }
 
+    /// A larger value leaves less of a device's data behind.
     pub fn strength_on_device(&self) -> (u8, u32) {
         let (method, passes) = match self {
             Self::Auto => (CleanupMethod::Auto, 0),
@@ -61,9 +71,5 @@ impl Method {
             Self::Signatures => (CleanupMethod::Signatures, 0),
         };
         proto::Cleanup { method: method.into(), passes, ..Default::default() }.strength_on_device()
-    }
-
-    pub fn suits_files(&self) -> bool {
-        matches!(self, Self::Auto | Self::Script { .. })
     }
 }

@@ -10,61 +10,72 @@ use std::{
     os::unix::fs::MetadataExt,
 };
 
-use berth_shared::{bytes::Bytes, crash, ids::VolumeId};
+use berth_shared::{
+    bytes::Bytes,
+    crash, identifiers,
+    ids::{PoolId, VolumeId},
+};
 use parking_lot::Mutex;
 
 use crate::{
-    device::{Device, IMAGE_LOOPS, image_loop_index, sysfs::backing_file},
-    host::Dev,
+    device::{
+        attached::AttachedDevice,
+        identity,
+        sysfs::backing_file,
+        topology::{IMAGE_LOOPS, TopologyEntry, image_loop_index},
+    },
+    heartbeat,
+    host::DevDir,
     sys::{
         block::Access,
-        loops::{Control, Loop},
+        loops::{LoopControl, LoopFile},
     },
 };
 
-pub struct Loops {
-    dev: Dev,
+pub struct LoopDevices {
+    dev: DevDir,
     /// The loop devices that have had an image of each volume ID, so that no call looks at them all. Each is checked
     /// before it is used.
-    attached: Mutex<BTreeSet<(VolumeId, usize)>>,
+    attached: Mutex<BTreeSet<(VolumeId, i32)>>,
 }
 
-fn name_of(index: usize) -> String {
+fn name_of(index: i32) -> String {
     format!("loop{index}")
 }
 
-fn existing_indexes() -> io::Result<Vec<usize>> {
+fn existing_indexes() -> io::Result<Vec<i32>> {
     let names = fs::read_dir("/sys/block")?.collect::<io::Result<Vec<_>>>()?;
     Ok(names.iter().filter_map(|entry| image_loop_index(entry.file_name().to_str()?)).collect())
 }
 
 /// The ID of the volume whose image a loop device is attached to. It reads no disk.
-pub fn volume_behind(name: &str) -> io::Result<Option<VolumeId>> {
+pub fn volume_attached_to(name: &str) -> io::Result<Option<VolumeId>> {
     Ok(backing_file(name)?.and_then(|path| path.rsplit('/').nth(2)?.parse().ok()))
 }
 
-impl Loops {
+impl LoopDevices {
     /// Finds the images that an earlier agent has left attached.
-    pub fn find(dev: Dev) -> io::Result<Self> {
+    pub fn find(dev: DevDir) -> io::Result<Self> {
         let mut attached = BTreeSet::new();
         for index in existing_indexes()? {
-            attached.extend(volume_behind(&name_of(index))?.map(|id| (id, index)));
+            attached.extend(volume_attached_to(&name_of(index))?.map(|id| (id, index)));
         }
         Ok(Self { dev, attached: attached.into() })
     }
 
     /// The loop device that the file is attached to.
-    pub fn device_of(&self, file: &File, id: &VolumeId) -> io::Result<Option<Device>> {
+    pub fn device_of(&self, file: &File, id: &VolumeId) -> io::Result<Option<AttachedDevice>> {
         let file = file.metadata()?;
-        let known: Vec<_> = self.attached.lock().range((id.clone(), 0)..(id.clone(), usize::MAX)).cloned().collect();
-        for entry in known {
-            let name = name_of(entry.1);
-            if volume_behind(&name)?.as_ref() != Some(id) {
-                self.attached.lock().remove(&entry);
+        let of_volume = (id.clone(), IMAGE_LOOPS.start)..(id.clone(), IMAGE_LOOPS.end);
+        let indexes: Vec<_> = self.attached.lock().range(of_volume).map(|(_, index)| *index).collect();
+        for index in indexes {
+            let name = name_of(index);
+            if volume_attached_to(&name)?.as_ref() != Some(id) {
+                self.attached.lock().remove(&(id.clone(), index));
                 continue;
             }
-            let device = Device::named(&self.dev, &name)?;
-            let backing = self.dev.open(&device, Access::Read)?.loop_backing()?;
+            let device = self.device_named(&name)?;
+            let backing = device.open(&self.dev, Access::Read)?.loop_backing()?;
             if (backing.filesystem, backing.inode) == (file.dev(), file.ino()) {
                 return Ok(Some(device));
             }
@@ -73,14 +84,14 @@ impl Loops {
     }
 
     /// Gives the file a loop device of its size, unless it has one.
-    pub fn attach(&self, file: &File, id: &VolumeId, size: Bytes, sector_bytes: u32) -> io::Result<Device> {
+    pub fn attach(&self, file: &File, id: &VolumeId, size: Bytes, sector_bytes: u32) -> io::Result<AttachedDevice> {
         let device = match self.device_of(file, id)? {
             Some(device) => device,
-            None => Device::named(&self.dev, &self.attach_anew(file, id, sector_bytes)?)?,
+            None => self.device_named(&self.attach_anew(file, id, sector_bytes)?)?,
         };
         crash::point("attached an image");
         if device.size < size {
-            Loop::open(&self.dev.node(&device.name), false)?.resize()?;
+            LoopFile::open(&self.dev.node(&device.name))?.resize()?;
         }
         // Writing this stops the device's queue for a moment, and waits for all I/O that is under way.
         let limit = format!("/sys/block/{}/queue/discard_max_bytes", device.name);
@@ -91,12 +102,11 @@ impl Loops {
     }
 
     fn attach_anew(&self, file: &File, id: &VolumeId, sector_bytes: u32) -> io::Result<String> {
-        let (control, start) = (self.control()?, fastrand::usize(IMAGE_LOOPS));
+        let (control, start) = (self.control()?, fastrand::i32(IMAGE_LOOPS));
         // Starting at random makes it unlikely that a name which was just given up is used again.
         for index in (start..IMAGE_LOOPS.end).chain(IMAGE_LOOPS.start..start) {
             let name = name_of(index);
-            let attach =
-                |()| Loop::open(&self.dev.node(&name), true)?.attach(file, sector_bytes, &format!("berth:{id}"));
+            let attach = |()| LoopFile::attach(&self.dev.node(&name), file, sector_bytes, &format!("berth:{id}"));
             match control.add(index).and_then(attach) {
                 Ok(()) => {
                     self.attached.lock().insert((id.clone(), index));
@@ -121,14 +131,14 @@ impl Loops {
     /// name can pass to another image.
     pub fn detach(&self, name: &str, id: &VolumeId, while_open: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         let Some(index) = image_loop_index(name) else { return Ok(()) };
-        let pinned = Loop::open(&self.dev.node(name), false)?;
-        if volume_behind(name)?.as_ref() == Some(id) {
-            Loop::open(&self.dev.node(name), false)?.detach()?;
+        let pinned = LoopFile::open(&self.dev.node(name))?;
+        if volume_attached_to(name)?.as_ref() == Some(id) {
+            LoopFile::open(&self.dev.node(name))?.detach()?;
         }
         while_open()?;
         drop(pinned);
         crash::point("detached an image");
-        if volume_behind(name)?.is_none() {
+        if volume_attached_to(name)?.is_none() {
             self.attached.lock().remove(&(id.clone(), index));
         }
         // One that is still open goes with the next `remove_detached`.
@@ -142,12 +152,20 @@ impl Loops {
             if backing_file(&name_of(index))?.is_none() {
                 self.control()?.remove(index).ok();
             }
-            crate::heartbeat::beat();
+            heartbeat::beat();
         }
         Ok(())
     }
 
-    fn control(&self) -> io::Result<Control> {
-        Control::open(&self.dev.node("loop-control"))
+    /// The loop device that has this name now.
+    fn device_named(&self, name: &str) -> io::Result<AttachedDevice> {
+        let (number, entry) = TopologyEntry::read(&self.dev, name.into())?.ok_or(io::ErrorKind::NotFound)?;
+        let shown = identity::read(&self.dev, name, number)?;
+        let identity = identifiers::identity(&shown).ok_or(io::ErrorKind::NotFound)?;
+        Ok(AttachedDevice::new(PoolId::for_device(&identity), shown, entry.name, number, entry.size))
+    }
+
+    fn control(&self) -> io::Result<LoopControl> {
+        LoopControl::open(&self.dev.node("loop-control"))
     }
 }

@@ -8,6 +8,7 @@ use std::io;
 use berth_shared::{
     bytes::Bytes,
     ids::{Uid, VolumeId},
+    layout::Layout,
     proto::{self, VolumeState},
 };
 use serde::{Deserialize, Serialize};
@@ -15,13 +16,9 @@ use serde::{Deserialize, Serialize};
 use super::cleanup::Cleanup;
 use crate::{
     fs::{Dir, versioned},
-    pool::{quota::Quota, space::RECORD_FILES},
+    on_disk::{PROGRESS_FILE, RECORD_FILE, WIPING_FILE},
+    pool::quota::Quota,
 };
-
-const LIVE: &str = RECORD_FILES[0];
-const WIPING: &str = RECORD_FILES[1];
-/// Beside the record, while a device is wiped.
-pub const PROGRESS: &str = "progress.json";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -55,25 +52,6 @@ pub struct Record {
     pub wiping: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Layout {
-    Directory,
-    Dedicated,
-    Device,
-    Image,
-}
-
-impl From<Layout> for proto::Layout {
-    fn from(layout: Layout) -> Self {
-        match layout {
-            Layout::Directory => Self::Directory,
-            Layout::Dedicated => Self::Dedicated,
-            Layout::Device => Self::Device,
-            Layout::Image => Self::Image,
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     pub namespace: String,
@@ -82,7 +60,7 @@ pub struct Claim {
 }
 
 impl Record {
-    /// An uncommitted one, with nothing else to say.
+    /// An uncommitted record, with the default in every other field.
     pub fn new(id: VolumeId, layout: Layout, size_bytes: Bytes) -> Self {
         Self {
             id,
@@ -104,10 +82,11 @@ impl Record {
     /// A record that is damaged or of an unknown version is an error of the kind `InvalidData`.
     pub fn read(folder: &Dir, id: &VolumeId) -> io::Result<Option<Self>> {
         let invalid = |why: &str| Err(io::Error::new(io::ErrorKind::InvalidData, why));
-        let record = match (versioned::read::<Self>(folder, LIVE)?, versioned::read::<Self>(folder, WIPING)?) {
-            (Some(_), Some(_)) => return invalid("it has both record.json and wiping.json: remove the wrong one"),
-            (live, wiping) => live.or(wiping.map(|record| Self { wiping: true, ..record })),
-        };
+        let record =
+            match (versioned::read::<Self>(folder, RECORD_FILE)?, versioned::read::<Self>(folder, WIPING_FILE)?) {
+                (Some(_), Some(_)) => return invalid("it has both record.json and wiping.json: remove the wrong one"),
+                (live, wiping) => live.or(wiping.map(|record| Self { wiping: true, ..record })),
+            };
         match record {
             Some(record) if record.id != *id => invalid("its record is another volume's: restore it from a backup"),
             record => Ok(record),
@@ -115,35 +94,42 @@ impl Record {
     }
 
     pub fn write(&self, folder: &Dir) -> io::Result<()> {
-        versioned::write(folder, if self.wiping { WIPING } else { LIVE }, self)
+        versioned::write(folder, if self.wiping { WIPING_FILE } else { RECORD_FILE }, self)
     }
 
-    /// An uncommitted volume never had a path.
+    /// Writes the record into the volume's folder, which it makes first if need be.
+    pub fn write_in_new_folder(&self, volumes_dir: &Dir) -> io::Result<()> {
+        self.write(&volumes_dir.ensure_child(self.id.as_str(), 0o700)?)?;
+        volumes_dir.sync()
+    }
+
+    /// False for an uncommitted volume, which never had a path.
     pub fn may_hold_data(&self) -> bool {
         self.pv_uid.is_some() || self.enrolment
     }
 
     pub fn mark_wiping(&mut self, folder: &Dir) -> io::Result<()> {
-        folder.rename(LIVE, WIPING)?;
+        folder.rename(RECORD_FILE, WIPING_FILE)?;
         self.wiping = true;
         Ok(())
     }
 
-    pub fn drop_unwiped(folder: &Dir) -> io::Result<()> {
-        folder.remove_file(LIVE)
+    /// Removes the record of a volume whose wipe has not begun.
+    pub fn remove_without_wipe(folder: &Dir) -> io::Result<()> {
+        folder.remove_file(RECORD_FILE)
     }
 
     /// Records that the wipe is complete.
-    pub fn remove(folder: &Dir) -> io::Result<()> {
+    pub fn remove_after_wipe(folder: &Dir) -> io::Result<()> {
         folder.remove_temporaries()?;
         for entry in folder.entries()? {
-            let (name, _) = entry?;
-            if ![WIPING, PROGRESS].map(str::as_bytes).contains(&name.to_bytes()) {
+            let name = entry?.name;
+            if name != WIPING_FILE && name != PROGRESS_FILE {
                 return Err(io::Error::other(format!("Berth did not make {name:?} in the volume's folder: remove it")));
             }
         }
-        folder.remove_file(PROGRESS)?;
-        folder.remove_file(WIPING)
+        folder.remove_file(PROGRESS_FILE)?;
+        folder.remove_file(WIPING_FILE)
     }
 
     pub fn describe(&self) -> proto::Volume {
@@ -165,11 +151,8 @@ impl Record {
             layout: proto::Layout::from(self.layout).into(),
             block: self.block,
             fs_type: self.fs_type.clone(),
-            size_enforced: self.quota.is_some() || self.layout != Layout::Directory,
-            quota: self.quota.map(|quota| match quota {
-                Quota::Project(id) => proto::volume::Quota::ProjectId(id),
-                Quota::Group(id) => proto::volume::Quota::QgroupId(id),
-            }),
+            size_enforced: self.quota.is_some() || !self.layout.properties().shares_filesystem,
+            quota: self.quota.map(Into::into),
             ..Default::default()
         }
     }
@@ -184,7 +167,7 @@ mod tests {
 
     fn read(json: &str) -> io::Result<Option<Record>> {
         let temp = tempfile::tempdir().unwrap();
-        std::fs::write(temp.path().join(LIVE), json).unwrap();
+        std::fs::write(temp.path().join(RECORD_FILE), json).unwrap();
         Record::read(&Dir::open_trusted(temp.path()).unwrap(), &"pvc-a".parse().unwrap())
     }
 

@@ -1,32 +1,43 @@
 //! `berth-agent wipe`: one device's wipe, as a Job runs it.
 //!
-//! It trusts nothing but the volume's record, and leaves its evidence beside that. The agent finishes from there.
+//! It trusts nothing but the volume's record, and writes its result into the checkpoint beside that. The agent reads
+//! the result there, and removes the volume.
 
 use std::{
     collections::BTreeSet,
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::mpsc::{self, Receiver, RecvTimeoutError},
     thread::{self, sleep},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use berth_shared::{
     ids::{PoolId, Uid, VolumeId},
     text,
 };
 
 use super::{
-    progress::{Checkpoint, Meter},
-    wiper::{Wiper, gently},
+    context::WipeContext,
+    device::wipe_device,
+    priority::at_low_io_priority,
+    progress::{Checkpoint, Progress},
+    script::Scripts,
 };
 use crate::{
-    device::{Device, ids::Recorded, records::Records, topology::Topology},
+    device::{
+        attached::AttachedDevice,
+        ids::RecordedIdentifiers,
+        records::RecordStore,
+        topology::{IdentifierCache, Topology},
+        users,
+    },
     fs::Dir,
-    volume::{cleanup::Method, record::Record},
+    host::Host,
+    volume::record::Record,
     watchdog::Watchdog,
 };
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const POLL_EVERY: Duration = Duration::from_millis(500);
 
 /// Wipe one released device, as a Job does
 #[derive(Debug, clap::Args)]
@@ -42,72 +53,88 @@ pub struct JobOptions {
     pv_uid: Uid,
 }
 
-pub fn run(wiper: &Wiper, state: &Dir, options: &JobOptions) -> anyhow::Result<()> {
-    let records = Records::open(state)?;
-    let open = || records.folder(&options.device)?.map(|device| device.child(options.volume.as_str())).transpose();
-    let Some(folder) = open()?.flatten() else {
+pub fn run(host: &Host, scripts: &Scripts, state_dir: &Dir, options: &JobOptions) -> anyhow::Result<()> {
+    let records = RecordStore::of_block_devices(state_dir)?;
+    let folder = match records.folder(&options.device)? {
+        Some(device_folder) => device_folder.child(options.volume.as_str())?,
+        None => None,
+    };
+    let Some(folder) = folder else {
         tracing::info!("the device no longer holds this volume, so there is nothing to wipe");
         return Ok(());
     };
     while !folder.try_lock()? {
-        sleep(LOOK_EVERY);
+        sleep(POLL_EVERY);
     }
     let Some(record) = Record::read(&folder, &options.volume)? else { return Ok(()) };
     ensure!(record.pv_uid.as_ref() == Some(&options.pv_uid), "the volume belongs to another PersistentVolume");
     ensure!(record.wiping && record.cleanup.by_job, "the agent has not left this volume's wipe to a Job");
 
-    let mut topology = Topology::read(&wiper.host.dev)?;
-    let listed = records.list()?;
-    let recorded = records.identifiers(listed.keys());
-    if let Some(Recorded::Unreadable(why)) = recorded.get(&options.device) {
-        anyhow::bail!("the device's {why}");
-    }
-    topology.identify(&wiper.host.dev, &Watchdog::new(Default::default()), &recorded, &mut Default::default());
-    let owned: BTreeSet<_> = listed.into_iter().filter_map(|(id, occupied)| occupied.then_some(id)).collect();
-    let device = topology.find(&options.device, &owned).map_err(|problem| anyhow::anyhow!(problem.message))?;
-    let load = |folder: &Dir| Checkpoint::load(folder, &record.cleanup.method, device.size.0);
-    if load(&folder).done_in_seconds.is_some() {
+    let device = find_device(host, &records, &options.device)?;
+    let load_checkpoint = |folder: &Dir| Checkpoint::load(folder, &record.cleanup.method, device.size.0);
+    if load_checkpoint(&folder).done_in_seconds.is_some() {
         return Ok(());
     }
 
-    let (started, unlocked) = (Instant::now(), folder.child(".")?.context("the volume's folder is gone")?);
-    let result = wipe(wiper, folder, &device, &record);
-    let folder = result.as_ref().unwrap_or(&unlocked);
-    let mut checkpoint = load(folder);
-    match &result {
-        Ok(_) => checkpoint.done_in_seconds = Some(started.elapsed().as_secs_f64()),
+    // A wipe that fails drops the folder and its lock.
+    let unlocked_folder = folder.child(".")?.context("the volume's folder is gone")?;
+    let started = Instant::now();
+    match wipe(host, folder, &device, &WipeContext { record: &record, scripts, progress: &Progress::default() }) {
+        Ok(folder) => {
+            let mut checkpoint = load_checkpoint(&folder);
+            checkpoint.done_in_seconds = Some(started.elapsed().as_secs_f64());
+            checkpoint.save(&folder).context("cannot record the wipe")
+        }
         Err(error) => {
-            (checkpoint.failed_jobs, checkpoint.failure) = (checkpoint.failed_jobs + 1, text::chain(error.as_ref()))
+            if unlocked_folder.try_lock()? {
+                let mut checkpoint = load_checkpoint(&unlocked_folder);
+                checkpoint.failed_jobs += 1;
+                checkpoint.failure = text::chain(error.as_ref());
+                checkpoint.save(&unlocked_folder).context("cannot record the wipe")?;
+            }
+            Err(error)
         }
     }
-    if result.is_ok() || folder.try_lock()? {
-        checkpoint.save(folder).context("cannot record the wipe")?;
-    }
-    result.map(drop)
 }
 
-fn wipe(wiper: &Wiper, folder: Dir, device: &Device, record: &Record) -> anyhow::Result<Dir> {
-    let (meter, started) = (Meter::default(), Instant::now());
-    while let Some(user) = wiper.user_of(device, true)? {
-        ensure!(started.elapsed() < record.cleanup.stall_timeout(), "the device is still in use by {user}");
-        sleep(LOOK_EVERY);
+fn find_device(host: &Host, records: &RecordStore, id: &PoolId) -> anyhow::Result<AttachedDevice> {
+    let mut topology = Topology::read(&host.dev)?;
+    let holds_volume = records.list()?;
+    let recorded = records.identifiers(holds_volume.keys());
+    if let Some(RecordedIdentifiers::Unreadable(why)) = recorded.get(id) {
+        bail!("the device's {why}");
     }
-    let (working, ended) = mpsc::channel::<()>();
+    topology.identify(&host.dev, &Watchdog::new(Default::default()), &recorded, &mut IdentifierCache::new());
+    let owned: BTreeSet<_> = holds_volume.into_iter().filter_map(|(id, holds)| holds.then_some(id)).collect();
+    topology.find(id, &owned).map_err(|problem| anyhow!(problem.message))
+}
+
+fn wipe(host: &Host, folder: Dir, device: &AttachedDevice, context: &WipeContext) -> anyhow::Result<Dir> {
+    let cleanup = &context.record.cleanup;
+    let started = Instant::now();
+    while let Some(user) = users::find_any(host, device)? {
+        ensure!(started.elapsed() < cleanup.stall_timeout(), "the device is still in use by {user}");
+        sleep(POLL_EVERY);
+    }
     thread::scope(|scope| {
-        // A script is watched by its runner. A thread that is stuck in the kernel ends only with its process.
-        let meter = &meter;
-        scope.spawn(move || {
-            let mut seen = meter.read();
-            while ended.recv_timeout(record.cleanup.stall_timeout()) == Err(RecvTimeoutError::Timeout) {
-                if std::mem::replace(&mut seen, meter.read()) == seen
-                    && !matches!(record.cleanup.method, Method::Script { .. })
-                {
-                    tracing::error!("the wipe shows no progress: check the disk and the kernel's log");
-                    std::process::exit(1);
-                }
-            }
-        });
-        let _working = working;
-        gently(|| wiper.device(folder, device, record, meter)).context("cannot wipe the device")
+        let (_dropped_at_end, ended) = mpsc::channel();
+        // A script is watched by its runner.
+        if !cleanup.is_script() {
+            scope.spawn(move || exit_on_stall(context.progress, cleanup.stall_timeout(), &ended));
+        }
+        at_low_io_priority(|| wipe_device(folder, &host.dev, device, context)).context("cannot wipe the device")
     })
+}
+
+/// A thread that is stuck in the kernel ends only with its process.
+fn exit_on_stall(progress: &Progress, stall_timeout: Duration, ended: &Receiver<()>) {
+    let mut last_report = progress.report();
+    while ended.recv_timeout(stall_timeout) == Err(RecvTimeoutError::Timeout) {
+        let report = progress.report();
+        if report == last_report {
+            tracing::error!("the wipe shows no progress: check the disk and the kernel's log");
+            std::process::exit(1);
+        }
+        last_report = report;
+    }
 }

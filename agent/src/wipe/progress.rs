@@ -11,26 +11,31 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     fs::{Dir, versioned},
-    volume::{cleanup::Method, record::PROGRESS},
+    on_disk::PROGRESS_FILE,
+    volume::cleanup::Method,
 };
 
 #[derive(Default)]
-pub struct Meter {
+pub struct Progress {
     pub removed_entries: AtomicU64,
     wiped_bytes: AtomicU64,
     total_bytes: AtomicU64,
     /// Bytes wiped since they were last added to the metrics.
-    pub uncounted_bytes: AtomicU64,
+    uncounted_bytes: AtomicU64,
 }
 
-impl Meter {
+impl Progress {
     pub fn advance(&self, wiped: u64, total: u64, newly: u64) {
         self.wiped_bytes.store(wiped, Relaxed);
         self.total_bytes.store(total, Relaxed);
         self.uncounted_bytes.fetch_add(newly, Relaxed);
     }
 
-    pub fn read(&self) -> CleanResponse {
+    pub fn take_uncounted_bytes(&self) -> u64 {
+        self.uncounted_bytes.swap(0, Relaxed)
+    }
+
+    pub fn report(&self) -> CleanResponse {
         CleanResponse {
             phase: CleanPhase::Wiping.into(),
             removed_entries: self.removed_entries.load(Relaxed),
@@ -61,9 +66,9 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// One that is damaged, or is of another method or size, counts as none: the wipe starts over.
+    /// A checkpoint that is damaged, or is of another method or size, counts as none: the wipe starts over.
     pub fn load(folder: &Dir, method: &Method, device_bytes: u64) -> Self {
-        let saved = versioned::read::<Self>(folder, PROGRESS).ok().flatten();
+        let saved = versioned::read::<Self>(folder, PROGRESS_FILE).ok().flatten();
         saved.filter(|saved| saved.method == *method && saved.device_bytes == device_bytes).unwrap_or_else(|| Self {
             method: method.clone(),
             device_bytes,
@@ -76,6 +81,6 @@ impl Checkpoint {
     }
 
     pub fn save(&self, folder: &Dir) -> io::Result<()> {
-        versioned::write(folder, PROGRESS, self)
+        versioned::write(folder, PROGRESS_FILE, self)
     }
 }

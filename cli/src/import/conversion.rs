@@ -1,109 +1,147 @@
-//! What another provisioner's configuration comes to.
+//! The LocalStorages and the notes that another provisioner's configuration is converted to.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
-use berth_controller::api::names::k8s;
+use berth_api::names::k8s;
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::ResourceExt;
 use serde_json::{Map, Value, json};
 
 #[derive(Default)]
 pub struct Conversion {
-    pub storages: Vec<Storage>,
-    /// What has no equivalent, or works otherwise.
+    pub storages: Vec<ConvertedStorage>,
+    /// The settings that have no equivalent in Berth, and what works differently.
     pub notes: BTreeSet<String>,
 }
 
 /// A LocalStorage, named like the class that it takes over.
-pub struct Storage {
+pub struct ConvertedStorage {
     pub name: String,
     pub spec: Map<String, Value>,
     pub old_class: Option<StorageClass>,
-    /// Its pools or its devices.
+    /// The paths of its pools or its devices.
     pub paths: Vec<String>,
-    /// The paths that some nodes, or by `None` all others, had. Empty where all nodes had all.
+    /// The paths that each node had. The key `None` stands for all other nodes. Empty if every node had every path.
     pub paths_by_node: BTreeMap<Option<String>, Vec<String>>,
 }
 
-impl Storage {
+impl ConvertedStorage {
+    pub fn manifest(&self) -> Value {
+        json!({
+            "apiVersion": "storage.berth.dev/v1",
+            "kind": "LocalStorage",
+            "metadata": {"name": self.name},
+            "spec": self.spec,
+        })
+    }
+
     pub fn has_devices(&self) -> bool {
         self.spec.contains_key("devices")
+    }
+
+    /// The paths that the old provisioner did not use on this node.
+    pub fn paths_unused_on(&self, node: &str) -> Vec<String> {
+        if self.paths_by_node.is_empty() {
+            return Vec::new();
+        }
+        let used = self.paths_by_node.get(&Some(node.into())).or(self.paths_by_node.get(&None));
+        self.paths.iter().filter(|path| used.is_none_or(|used| !used.contains(path))).cloned().collect()
     }
 }
 
 impl Conversion {
-    /// `spec` lacks the paths, and whatever follows from the class.
-    pub fn add(
+    /// Adds a LocalStorage. Its spec is `spec`, completed with the paths and with the settings of the old class.
+    pub fn add_storage(
         &mut self,
         name: &str,
-        class: Option<&StorageClass>,
+        old_class: Option<&StorageClass>,
         paths: Vec<String>,
         spec: Value,
-    ) -> anyhow::Result<&mut Storage> {
+    ) -> anyhow::Result<&mut ConvertedStorage> {
         let paths: BTreeSet<_> = paths.iter().map(|path| path.trim_end_matches('/').to_owned()).collect();
         ensure!(!name.is_empty(), "a class has no name: give it metadata.name");
         ensure!(!paths.is_empty(), "the class {name} has no path");
         for path in &paths {
-            let is_plain =
-                path.starts_with('/') && path.split('/').skip(1).all(|part| !["", ".", ".."].contains(&part));
-            ensure!(
-                is_plain && !path.contains(|c: char| c.is_control() || c == ','),
-                "the class {name} has the path {path:?}: make it plain and absolute"
-            );
+            ensure!(is_plain_and_absolute(path), "the class {name} has the path {path:?}: make it plain and absolute");
         }
+
+        let has_devices = spec.pointer("/volumes/layout").is_some_and(|layout| layout == "Device");
         let mut spec = spec.as_object().cloned().unwrap_or_default();
-        let is_device = spec.get("volumes").and_then(|volumes| volumes.get("layout")) == Some(&json!("Device"));
-        spec.insert(if is_device { "devices" } else { "localPath" }.into(), json!(paths));
-        if let Some(class) = class {
-            let settings = json!({
-                "reclaimPolicy": class.reclaim_policy.as_deref().unwrap_or("Delete"),
-                "volumeBindingMode": class.volume_binding_mode.as_deref().unwrap_or("Immediate"),
-                "isDefault": class.annotations().get(k8s::DEFAULT_CLASS).is_some_and(|is| is == "true"),
-                "mountOptions": class.mount_options.clone().unwrap_or_default(),
-            });
-            spec.insert("storageClass".into(), settings);
-            let has_topologies = class.allowed_topologies.as_ref().is_some_and(|terms| !terms.is_empty());
-            self.notes.extend(
-                has_topologies.then(|| format!("{name}: allowedTopologies has no equivalent: set nodeSelector")),
-            );
+        spec.insert(if has_devices { "devices" } else { "localPath" }.into(), json!(paths));
+        if let Some(class) = old_class {
+            spec.insert("storageClass".into(), class_settings(class));
+            if class.allowed_topologies.as_ref().is_some_and(|terms| !terms.is_empty()) {
+                self.notes.insert(format!("{name}: allowedTopologies has no equivalent: set nodeSelector"));
+            }
         } else {
             self.notes.insert(format!(
                 "{name}: there is no StorageClass of this name, so check the reclaim policy and binding mode"
             ));
         }
-        self.storages.push(Storage {
+        self.storages.push(ConvertedStorage {
             name: name.into(),
             spec,
-            old_class: class.cloned(),
+            old_class: old_class.cloned(),
             paths: paths.into_iter().collect(),
             paths_by_node: BTreeMap::new(),
         });
         self.storages.last_mut().context("it was just added")
     }
 
-    /// Whether an earlier class has one of these paths. A pool belongs to one LocalStorage.
-    pub fn is_taken(&mut self, name: &str, paths: &[String]) -> bool {
-        let shares = |storage: &&Storage| {
-            paths.iter().any(|path| storage.paths.iter().any(|own| own == path.trim_end_matches('/')))
+    /// A pool belongs to one LocalStorage. If an earlier one has any of these paths, this adds a note and returns true.
+    pub fn note_if_path_is_taken(&mut self, name: &str, paths: &[String]) -> bool {
+        let is_among_paths = |owned: &String| paths.iter().any(|path| path.trim_end_matches('/') == owned);
+        let Some(owner) = self.storages.iter().find(|storage| storage.paths.iter().any(is_among_paths)) else {
+            return false;
         };
-        let note = self.storages.iter().find(shares).map(|owner| {
-            format!("{name}: it shares a path with {}, so it gets no LocalStorage. Its volumes there are taken over, but its new claims still need the old provisioner", owner.name)
-        });
-        note.map(|note| self.notes.insert(note)).is_some()
+        self.notes.insert(format!(
+            "{name}: it shares a path with {}, so it gets no LocalStorage. Its volumes there are taken over, but its \
+             new claims still need the old provisioner",
+            owner.name
+        ));
+        true
     }
 
-    /// Names each of these settings that is set.
-    pub fn lacks<'a>(&mut self, owner: &str, settings: impl IntoIterator<Item = (&'a String, &'a Value)>) {
-        let is_unset = |value: &Value| match value {
-            Value::String(text) => ["", "false", "no"].contains(&text.trim()),
-            other => [json!(null), json!(false), json!([]), json!({})].contains(other),
-        };
-        let set = settings.into_iter().filter(|(_, value)| !is_unset(value));
-        self.notes.extend(set.map(|(key, _)| format!("{owner}: {key} has no equivalent{}", hint(key))));
+    /// Adds a note for each of these settings that is set, to say that it has no equivalent.
+    pub fn note_unsupported<'a>(&mut self, owner: &str, settings: impl IntoIterator<Item = (&'a String, &'a Value)>) {
+        for (key, value) in settings {
+            if is_set(value) {
+                self.notes.insert(format!("{owner}: {key} has no equivalent{}", hint(key)));
+            }
+        }
     }
 }
 
+/// A path with a comma could not be listed in a Node's annotation.
+fn is_plain_and_absolute(path: &str) -> bool {
+    let Some(relative) = path.strip_prefix('/') else { return false };
+    let has_plain_parts = relative.split('/').all(|part| !matches!(part, "" | "." | ".."));
+    has_plain_parts && !path.contains(|c: char| c.is_control() || c == ',')
+}
+
+/// A LocalStorage's `storageClass` that makes a class like this one.
+fn class_settings(class: &StorageClass) -> Value {
+    json!({
+        "reclaimPolicy": class.reclaim_policy.as_deref().unwrap_or("Delete"),
+        "volumeBindingMode": class.volume_binding_mode.as_deref().unwrap_or("Immediate"),
+        "isDefault": class.annotations().get(k8s::DEFAULT_CLASS).is_some_and(|value| value == "true"),
+        "mountOptions": class.mount_options.clone().unwrap_or_default(),
+    })
+}
+
+fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(is_true) => *is_true,
+        Value::Number(_) => true,
+        Value::String(text) => !matches!(text.trim(), "" | "false" | "no"),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+    }
+}
+
+/// What Berth has in place of another provisioner's setting.
 fn hint(key: &str) -> &'static str {
     match key {
         "setup" | "setupCommand" | "userPattern" | "groupPattern" | "permPattern" => {

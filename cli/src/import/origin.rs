@@ -1,12 +1,13 @@
-//! What an import has replaced, on a PersistentVolume or on a LocalStorage.
+//! What an import has replaced. It is saved in an annotation on the PV or the LocalStorage, for `--undo`.
 
-use berth_controller::api::names;
+use berth_api::names;
 use k8s_openapi::{api::storage::v1::StorageClass, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
-use crate::options::Source;
+use super::source::Source;
 
+/// A PV's origin has the provisioner, the owner references and the finalizers. A LocalStorage's has the class.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Origin {
@@ -26,9 +27,9 @@ impl Origin {
         Self { source, provisioner: None, owner_references: Vec::new(), finalizers: Vec::new(), class: None }
     }
 
+    /// Returns `None` unless the object was imported from this source.
     pub fn of(object: &impl Resource, source: Source) -> Option<Self> {
-        serde_json::from_str::<Self>(object.annotations().get(names::IMPORTED_FROM)?)
-            .ok()
-            .filter(|origin| origin.source == source)
+        let origin: Self = serde_json::from_str(object.annotations().get(names::IMPORTED_FROM)?).ok()?;
+        (origin.source == source).then_some(origin)
     }
 }

@@ -1,217 +1,125 @@
-//! What an import would do to this cluster.
+//! What an import would do to a cluster, and what must be done before it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
+use berth_api::names::{self, k8s};
+use berth_core::state::ClusterState;
+use k8s_openapi::api::{
+    core::v1::{PersistentVolume, Pod},
+    storage::v1::StorageClass,
 };
+use kube::{ResourceExt, api::ListParams};
+use serde_json::Value;
 
-use berth_controller::api::names::{self, k8s};
-use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
-use kube::{Resource, ResourceExt};
-use serde::Serialize;
-use serde_json::{Value, json};
-
-use super::{arango, conversion::Storage, local_path, origin::Origin, static_provisioner};
-use crate::{
-    options::Source,
-    output::{Cell, Row, cell},
-    picture::{Picture, is_part},
+use super::{
+    configuration,
+    conversion::{Conversion, ConvertedStorage},
+    helm_values,
+    origin::Origin,
+    source::Source,
+    volume::{PlannedVolume, Step, has_path, path_of},
 };
+use crate::{clients::kubernetes::Cluster, options::ImportOptions, view::ClusterView};
 
-impl Source {
-    pub fn has_made(self, pv: &PersistentVolume) -> bool {
-        pv.annotations().get(k8s::PROVISIONED_BY).is_some_and(|name| match self {
-            Self::LocalPath => local_path::is_provisioner(name),
-            Self::Static => static_provisioner::is_provisioner(name),
-            Self::Arango => name == arango::PROVISIONER,
-        })
+pub struct Plan {
+    pub conversion: Conversion,
+    pub helm_values: Value,
+    pub volumes: Vec<PlannedVolume>,
+    /// What must be done before `--apply`.
+    pub obstacles: Vec<String>,
+}
+
+impl Plan {
+    /// The part of a plan that follows from the configuration alone.
+    pub fn offline(options: &ImportOptions, objects: &[Value]) -> anyhow::Result<Self> {
+        let conversion = configuration::convert(options, objects, Vec::new())?;
+        let helm_values = helm_values::for_storages(&conversion.storages, &[]).values;
+        Ok(Self { conversion, helm_values, volumes: Vec::new(), obstacles: Vec::new() })
     }
 
-    /// Whether this pod would go on wiping or making volumes after an import. local-path-provisioner would not.
-    pub fn is_rival(self, pod: &Pod) -> bool {
-        let names = ["local-volume-provisioner", "local-static-provisioner"];
-        let mut containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-        match self {
-            Self::LocalPath => false,
-            Self::Static => {
-                pod.labels().values().any(|label| names.contains(&label.as_str()))
-                    || containers.any(|container| {
-                        container.image.iter().any(|image| names.iter().any(|name| image.contains(name)))
-                    })
+    pub async fn for_cluster(
+        cluster: &Cluster,
+        view: &ClusterView,
+        options: &ImportOptions,
+        objects: &[Value],
+    ) -> anyhow::Result<Self> {
+        let source = options.source;
+        let state = &view.state;
+        let (classes, pvs, pods) = tokio::try_join!(
+            cluster.list_readable::<StorageClass>(ListParams::default()),
+            cluster.list_strict::<PersistentVolume>(|pv| source.has_provisioned(pv)),
+            cluster.list_strict::<Pod>(|pod| source.must_stop_first(pod))
+        )?;
+        let conversion = configuration::convert(options, objects, old_classes(state, source, classes))?;
+        let storages = &conversion.storages;
+        let helm = helm_values::for_storages(storages, &view.berth_pods);
+        let (own_pvs, other_pvs): (Vec<_>, Vec<_>) =
+            pvs.into_iter().partition(|pv| source.has_provisioned(pv) || Origin::of(pv, source).is_some());
+        let volumes: Vec<_> =
+            own_pvs.into_iter().map(|pv| PlannedVolume::for_import(state, pv, source, storages)).collect();
+
+        let mut obstacles = Vec::new();
+        for (node, why) in &view.unreachable_agents {
+            obstacles.push(format!("node {node}: {why}"));
+        }
+        if !helm.are_installed {
+            obstacles.push("upgrade Berth with the Helm values above, and wait for its agents".into());
+        }
+        if let Some(pod) = pods.iter().find(|pod| source.must_stop_first(pod)) {
+            obstacles.push(format!(
+                "stop the old provisioner, which would go on wiping these volumes: its pod {}/{} runs",
+                pod.namespace().unwrap_or_default(),
+                pod.name_any()
+            ));
+        }
+        if source == Source::Static {
+            for name in pvs_left_on_offered_disks(storages, &volumes, &other_pvs) {
+                obstacles.push(format!(
+                    "see to {name}, which is not taken over and names a disk that Berth would offer: delete it, or \
+                     move its link or mount"
+                ));
             }
-            Self::Arango => containers
-                .flat_map(|container| container.args.iter().chain(&container.command).flatten())
-                .any(|word| ["--operator.storage", "--operator.storage=true"].contains(&word.as_str())),
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub enum Step {
-    Import,
-    Imported,
-    /// An unclaimed PersistentVolume of the static provisioner, whose disk Berth is to offer.
-    Delete,
-    Skip,
-    GiveBack,
-}
-
-#[derive(Serialize)]
-pub struct Volume {
-    pub name: String,
-    pub claim: String,
-    pub node: String,
-    pub path: String,
-    pub storage: String,
-    pub step: Step,
-    pub reason: String,
-    #[serde(skip)]
-    pub pv: PersistentVolume,
-}
-
-impl Row for Volume {
-    fn cells(&self) -> Vec<(&'static str, Cell)> {
-        vec![
-            ("VOLUME", cell(&self.name)),
-            ("CLAIM", cell(&self.claim)),
-            ("NODE", cell(&self.node)),
-            ("+PATH", cell(&self.path)),
-            ("STEP", cell(format!("{:?}", self.step))),
-            ("REASON", cell(&self.reason)),
-        ]
-    }
-}
-
-impl Volume {
-    pub fn new(pv: PersistentVolume, picture: &Picture, step: Step) -> Self {
-        let spec = pv.spec.clone().unwrap_or_default();
-        let terms = spec
-            .node_affinity
-            .and_then(|affinity| affinity.required)
-            .map(|nodes| nodes.node_selector_terms)
-            .unwrap_or_default();
-        let rules = terms.iter().filter(|_| terms.len() == 1).flat_map(|term| term.match_expressions.iter().flatten());
-        let hostnames: Vec<_> = rules
-            .filter(|rule| rule.key == k8s::HOSTNAME && rule.operator == "In")
-            .flat_map(|rule| rule.values.iter().flatten())
-            .collect();
-        let nodes = Vec::from_iter(
-            picture
-                .world
-                .nodes
-                .iter()
-                .filter(|(_, node)| hostnames.len() == 1 && node.hostname() == hostnames.first().copied()),
-        );
-        let claim = spec.claim_ref.map(|claim| [claim.namespace, claim.name].map(Option::unwrap_or_default).join("/"));
-        Self {
-            name: pv.name_any(),
-            claim: claim.unwrap_or_default(),
-            node: if let [(name, _)] = nodes.as_slice() { name.to_string() } else { String::new() },
-            path: path_of(&pv),
-            storage: String::new(),
-            step,
-            reason: String::new(),
-            pv,
-        }
-    }
-
-    pub fn phase(&self) -> &str {
-        self.pv.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or_default()
-    }
-}
-
-pub fn volumes(source: Source, storages: &[Storage], pvs: Vec<PersistentVolume>, picture: &Picture) -> Vec<Volume> {
-    let own = pvs.into_iter().filter(|pv| source.has_made(pv) || Origin::of(pv, source).is_some());
-    let judge = |pv| {
-        let volume = Volume::new(pv, picture, Step::Import);
-        let holds = |declared: &String| match source {
-            Source::Static => glob::Pattern::new(declared).is_ok_and(|glob| glob.matches(&volume.path)),
-            _ => Path::new(&volume.path).starts_with(declared) && Path::new(&volume.path) != Path::new(declared),
-        };
-        let storage = storages.iter().find(|storage| storage.paths.iter().any(holds));
-        let is_offered = |storage: &Storage| {
-            let selector = storage.spec.get("nodeSelector").and_then(Value::as_object).into_iter().flatten();
-            let labels = picture.world.nodes.get(&volume.node).map(|node| &node.labels);
-            selector
-                .into_iter()
-                .all(|(key, value)| labels.and_then(|labels| labels.get(key)).is_some_and(|label| value == label))
-        };
-        let (step, reason) = match volume.pv.annotations().get(names::IMPORT).map(String::as_str) {
-            Some(names::import::DONE) => (Step::Imported, ""),
-            Some(names::import::WANTED) => (Step::Import, ""),
-            Some(_) => (Step::Skip, "its import is being undone: finish with --undo"),
-            _ if volume.pv.meta().deletion_timestamp.is_some() => (Step::Skip, "it is being deleted"),
-            _ if storage.is_none() => (Step::Skip, "its path is in none of the pools"),
-            _ if source == Source::Static && volume.phase() == "Available" && volume.claim.is_empty() => {
-                (Step::Delete, "Berth offers its disk")
+        for ConvertedStorage { name, .. } in storages {
+            if state.storages.contains_key(name) && origin_of_storage(state, source, name).is_none() {
+                obstacles.push(format!("delete LocalStorage {name}, which no import has made"));
             }
-            _ if volume.phase() != "Bound" => (Step::Skip, "it is not bound: its data stays, and is yours to remove"),
-            _ if volume.node.is_empty() => (Step::Skip, "it is not tied to the hostname label of one Node"),
-            _ if !storage.is_some_and(is_offered) => (Step::Skip, "the nodeSelector leaves its node out"),
-            _ => (Step::Import, ""),
-        };
-        Volume {
-            storage: storage.map(|storage| storage.name.clone()).unwrap_or_default(),
-            step,
-            reason: reason.into(),
-            ..volume
         }
-    };
-    own.map(judge).collect()
+        Ok(Self { conversion, helm_values: helm.values, volumes, obstacles })
+    }
 }
 
-/// The PersistentVolumes that someone else has made of the static provisioner's disks.
-pub fn strangers(source: Source, storages: &[Storage], pvs: &[PersistentVolume]) -> Vec<String> {
-    let globs = Vec::from_iter(
-        storages.iter().flat_map(|storage| &storage.paths).filter_map(|path| glob::Pattern::new(path).ok()),
-    );
-    let is_stranger = |pv: &&PersistentVolume| {
+fn origin_of_storage(state: &ClusterState, source: Source, name: &str) -> Option<Origin> {
+    Origin::of(state.storages.get(name)?.as_ref(), source)
+}
+
+/// The classes as they were before any import: those that an earlier run has saved, and those that it has not touched.
+fn old_classes(state: &ClusterState, source: Source, live_classes: Vec<StorageClass>) -> Vec<StorageClass> {
+    let mut classes: Vec<_> =
+        state.storages.keys().filter_map(|name| origin_of_storage(state, source, name)?.class).collect();
+    for class in live_classes {
+        let is_berths = class.provisioner == names::PROVISIONER;
+        let is_placeholder = class.annotations().contains_key(names::IMPORT);
+        let has_local_storage = state.storages.contains_key(&class.name_any());
+        if !is_berths && !is_placeholder && !has_local_storage {
+            classes.push(class);
+        }
+    }
+    classes
+}
+
+/// The names of the PVs on the static provisioner's disks that would stay: those that are skipped, and those that
+/// neither the static provisioner nor Berth has made.
+fn pvs_left_on_offered_disks(
+    storages: &[ConvertedStorage],
+    volumes: &[PlannedVolume],
+    other_pvs: &[PersistentVolume],
+) -> Vec<String> {
+    let skipped = volumes.iter().filter(|volume| volume.step == Step::Skip && !volume.storage.is_empty());
+    let mut pv_names: Vec<_> = skipped.map(|volume| volume.name.clone()).collect();
+    for pv in other_pvs {
         let is_berths = pv.annotations().get(k8s::PROVISIONED_BY).is_some_and(|name| name == names::PROVISIONER);
-        source == Source::Static
-            && !source.has_made(pv)
-            && !is_berths
-            && globs.iter().any(|glob| glob.matches(&path_of(pv)))
-    };
-    pvs.iter().filter(is_stranger).map(ResourceExt::name_any).collect()
-}
-
-fn path_of(pv: &PersistentVolume) -> String {
-    let spec = pv.spec.as_ref();
-    let path = spec.and_then(|spec| {
-        spec.local.as_ref().map(|local| &local.path).or(spec.host_path.as_ref().map(|host| &host.path))
-    });
-    path.cloned().unwrap_or_default()
-}
-
-/// The Helm values that let the agents reach these paths, and whether the agents have them.
-pub fn helm_values(storages: &[Storage], picture: Option<&Picture>) -> (Value, bool) {
-    let (mut values, mut has_them) = (BTreeMap::new(), true);
-    let settings = [
-        ("hostRoots", "BERTH_HOST_ROOTS", "/var/lib/berth/pools,/mnt"),
-        ("deviceRoots", "BERTH_DEVICE_ROOTS", "/dev/disk"),
-    ];
-    for (value, variable, default) in settings {
-        let agents = picture.iter().flat_map(|picture| &picture.pods).filter(|pod| is_part(pod, "agent"));
-        let environments = agents
-            .flat_map(|pod| pod.spec.iter().flat_map(|spec| &spec.containers))
-            .flat_map(|c| c.env.iter().flatten());
-        let lists =
-            BTreeSet::from_iter(environments.filter(|set| set.name == variable).filter_map(|set| set.value.as_deref()));
-        let mut roots: Vec<String> =
-            lists.first().unwrap_or(&default).split(',').filter(|root| !root.is_empty()).map(Into::into).collect();
-        has_them &= lists.len() < 2;
-        for path in storages
-            .iter()
-            .flat_map(|storage| &storage.paths)
-            .filter(|path| path.starts_with("/dev/") == (value == "deviceRoots"))
-        {
-            let parent = Path::new(path).parent().filter(|parent| *parent != Path::new("/")).unwrap_or(path.as_ref());
-            if !roots.iter().any(|root| parent.starts_with(root)) {
-                roots.push(parent.display().to_string());
-                has_them = false;
-            }
+        if !is_berths && storages.iter().any(|storage| has_path(storage, Source::Static, path_of(pv))) {
+            pv_names.push(pv.name_any());
         }
-        values.insert(value, roots);
     }
-    (json!({"agent": values}), has_them)
+    pv_names
 }

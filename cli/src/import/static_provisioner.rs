@@ -1,66 +1,95 @@
-//! sig-storage-local-static-provisioner's configuration.
+//! Converting the configuration of sig-storage-local-static-provisioner.
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, Pod},
+    storage::v1::StorageClass,
+};
 use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{conversion::Conversion, documents};
 
-const KEY: &str = "storageClassMap";
+const CONFIG_KEY: &str = "storageClassMap";
+/// The names that its pods have in their labels or their images.
+const APP_NAMES: [&str; 2] = ["local-volume-provisioner", "local-static-provisioner"];
 
+/// One class's entry in `storageClassMap`.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Discovery {
+struct ClassConfig {
     host_dir: String,
     volume_mode: Option<String>,
     fs_type: Option<String>,
     name_pattern: Option<String>,
     #[serde(flatten)]
-    rest: Map<String, Value>,
+    unsupported: Map<String, Value>,
 }
 
 pub fn is_provisioner(name: &str) -> bool {
     name.starts_with("local-volume-provisioner-")
 }
 
-/// `devices` are the classes of volumeMode Filesystem whose entries are block devices, which nothing else tells.
-pub fn convert(objects: &[Value], classes: &[StorageClass], devices: &[String]) -> anyhow::Result<Conversion> {
-    let data = documents::settings(objects, &[KEY])?;
-    let discoveries: BTreeMap<String, Discovery> = documents::embedded(KEY, data.get(KEY).unwrap_or_default())?;
+pub fn is_config_map(config_map: &ConfigMap) -> bool {
+    config_map.data.as_ref().is_some_and(|data| data.contains_key(CONFIG_KEY))
+}
+
+pub fn is_provisioner_pod(pod: &Pod) -> bool {
+    let has_label = pod.labels().values().any(|label| APP_NAMES.contains(&label.as_str()));
+    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    let mut images = containers.filter_map(|container| container.image.as_ref());
+    has_label || images.any(|image| APP_NAMES.iter().any(|name| image.contains(name)))
+}
+
+/// `device_classes` are the classes of volumeMode Filesystem whose entries are block devices. The configuration does
+/// not say which those are, so the admin must.
+pub fn convert(objects: &[Value], classes: &[StorageClass], device_classes: &[String]) -> anyhow::Result<Conversion> {
+    let data = documents::find_settings(objects, &[CONFIG_KEY])?;
+    let configs: BTreeMap<String, ClassConfig> =
+        documents::decode(CONFIG_KEY, data.get(CONFIG_KEY).unwrap_or_default())?;
     let mut conversion = Conversion::default();
-    conversion.lacks("the configuration", data.iter().filter(|(key, _)| *key != KEY));
-    for (name, Discovery { host_dir, volume_mode, fs_type, name_pattern, mut rest }) in discoveries {
-        rest.retain(|key, value| key != "mountDir" && (key != "accessMode" || value != "ReadWriteOnce"));
-        let is_device =
-            volume_mode.as_deref() == Some("Block") || host_dir.starts_with("/dev/") || devices.contains(&name);
-        let volumes = match fs_type.filter(|fs_type| is_device && !fs_type.is_empty()) {
-            Some(fs_type) if ["ext4", "xfs"].contains(&fs_type.as_str()) => {
-                json!({"layout": "Device", "fsType": fs_type})
-            }
-            other => {
-                rest.insert("fsType".into(), json!(other));
-                json!({"layout": if is_device { "Device" } else { "Dedicated" }})
-            }
-        };
-        conversion.lacks(&name, &rest);
-        let patterns = name_pattern.filter(|pattern| !pattern.is_empty()).unwrap_or("*".into());
-        let paths: Vec<_> = patterns
-            .split(',')
-            .map(|pattern| format!("{}/{}", host_dir.trim_end_matches('/'), pattern.trim()))
-            .collect();
-        if !conversion.is_taken(&name, &paths) {
-            conversion.add(
-                &name,
-                classes.iter().find(|class| class.name_any() == name),
-                paths,
-                json!({"volumes": volumes}),
-            )?;
-        }
+    conversion.note_unsupported("the configuration", data.iter().filter(|(key, _)| *key != CONFIG_KEY));
+    for (name, config) in configs {
+        let old_class = classes.iter().find(|class| class.name_any() == name);
+        convert_class(&mut conversion, &name, config, old_class, device_classes.contains(&name))?;
     }
-    let note = "Berth uses a mounted disk only if it is a whole filesystem: a bind mount of a folder is served, and not used again";
-    conversion.notes.insert(note.into());
+    conversion.notes.insert(
+        "Berth uses a mounted disk only if it is a whole filesystem: a bind mount of a folder is served, and not \
+         used again"
+            .into(),
+    );
     Ok(conversion)
+}
+
+fn convert_class(
+    conversion: &mut Conversion,
+    name: &str,
+    config: ClassConfig,
+    old_class: Option<&StorageClass>,
+    is_device_class: bool,
+) -> anyhow::Result<()> {
+    let ClassConfig { host_dir, volume_mode, fs_type, name_pattern, mut unsupported } = config;
+    // `mountDir` is a path inside the old provisioner's pod, and ReadWriteOnce is what Berth gives anyway.
+    unsupported.retain(|key, value| key != "mountDir" && !(key == "accessMode" && value == "ReadWriteOnce"));
+
+    let has_devices = is_device_class || volume_mode.as_deref() == Some("Block") || host_dir.starts_with("/dev/");
+    let volumes = match fs_type.as_deref() {
+        _ if !has_devices => json!({"layout": "Dedicated"}),
+        Some(fs_type @ ("ext4" | "xfs")) => json!({"layout": "Device", "fsType": fs_type}),
+        other => {
+            unsupported.insert("fsType".into(), json!(other));
+            json!({"layout": "Device"})
+        }
+    };
+    conversion.note_unsupported(name, &unsupported);
+
+    let folder = host_dir.trim_end_matches('/');
+    let patterns = name_pattern.filter(|patterns| !patterns.is_empty()).unwrap_or("*".into());
+    let paths: Vec<_> = patterns.split(',').map(|pattern| format!("{folder}/{}", pattern.trim())).collect();
+    if !conversion.note_if_path_is_taken(name, &paths) {
+        conversion.add_storage(name, old_class, paths, json!({"volumes": volumes}))?;
+    }
+    Ok(())
 }

@@ -1,19 +1,20 @@
 use clap::Parser;
+use serde_json::{Value, json};
 
-use super::*;
+use super::{documents, plan::Plan};
 use crate::options::{Command, Options};
 
 const LOCAL_PATH: &str = include_str!("../../../tests/provisioners/local-path.yaml");
 const STATIC: &str = include_str!("../../../tests/provisioners/static.yaml");
 const ARANGO: &str = include_str!("../../../tests/provisioners/arango.yaml");
 
+/// The LocalStorages' specs, the notes and the Helm values, or else the error.
 fn converted(source: &str, text: &str) -> Result<(Vec<Value>, String, Value), String> {
     let Command::Import(options) = Options::parse_from(["kubectl-berth", "import", source]).command else { panic!() };
-    let conversion = documents::parse(text).and_then(|objects| convert(&options, &objects, Vec::new()));
-    let conversion = conversion.map_err(|error| format!("{error:#}"))?;
-    let (specs, values) =
-        (conversion.storages.iter().map(|s| json!(s.spec)), plan::helm_values(&conversion.storages, None).0);
-    Ok((specs.collect(), Vec::from_iter(conversion.notes).join("\n"), values))
+    let plan = documents::parse(text).and_then(|objects| Plan::offline(&options, &objects));
+    let Plan { conversion, helm_values, .. } = plan.map_err(|error| format!("{error:#}"))?;
+    let specs = conversion.storages.iter().map(|storage| json!(storage.spec)).collect();
+    Ok((specs, Vec::from_iter(conversion.notes).join("\n"), helm_values))
 }
 
 #[test]

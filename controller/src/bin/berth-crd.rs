@@ -3,7 +3,7 @@
 use kube::CustomResourceExt;
 
 fn main() -> anyhow::Result<()> {
-    println!("# Generated from controller/src/api by `make generate`.");
+    println!("# Generated from controller/api by `make generate`.");
     print!("{}", serde_saphyr::to_string(&berth_controller::api::LocalStorage::crd())?);
     Ok(())
 }

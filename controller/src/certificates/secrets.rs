@@ -3,11 +3,12 @@
 //! A CA that is replaced stays beside the new one for as long as a certificate from it can be valid. The controller
 //! speaks to each agent under whichever one that agent has, so a rotation needs no order among the nodes.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use anyhow::Context as _;
+use berth_api::{decode::Decoded, names};
+use berth_core::events::{Event, Reason};
 use berth_shared::{
-    crash,
     retry::Backoff,
     tls::{CA_FILE, CERTIFICATE_FILE, Credentials, KEY_FILE},
 };
@@ -18,15 +19,14 @@ use kube::{
     api::{ObjectMeta, PostParams},
     runtime::{WatchStreamExt, watcher::watch_object},
 };
-use rustls::ClientConfig;
 use time::OffsetDateTime;
 use tokio::{sync::watch, time::timeout};
 
 use super::authority::{Authority, CA_LIFE, LEAF_LIFE, Role, verify_agent};
 use crate::{
-    api::names,
-    events::{Events, Reason},
-    kubernetes::Kubernetes,
+    clients::{connector::Identities, kubernetes::Kubernetes},
+    durable_step::DurableStep,
+    runtime::event_recorder::EventRecorder,
 };
 
 const CA_SECRET: &str = "berth-ca";
@@ -40,13 +40,10 @@ const MAX_RETIRED: usize = 8;
 const ISSUED_AT: &str = "storage.berth.dev/issued-at";
 const CHECK_EVERY: Duration = Duration::from_secs(300);
 
-/// The controller's side of a connection under each CA, the newest first.
-pub type Identities = Arc<[Arc<ClientConfig>]>;
-
 pub struct Secrets<'a> {
     pub kubernetes: &'a Kubernetes,
     pub namespace: &'a str,
-    pub events: &'a Events,
+    pub events: &'a EventRecorder,
 }
 
 fn secret(name: &str, now: OffsetDateTime, files: impl IntoIterator<Item = (impl Into<String>, String)>) -> Secret {
@@ -160,7 +157,7 @@ impl Secrets<'_> {
         let old = self.read(CA_SECRET).await?;
         let was_damaged = old.as_ref().is_some_and(|old| !has_usable_ca(old, now));
         let ca = match next_ca(old.as_ref(), now)? {
-            Some(new) => self.put(old, new, was_damaged).await.inspect(|_| crash::point("save the CA"))?,
+            Some(new) => self.put(old, new, was_damaged).await.inspect(|_| DurableStep::SaveCa.done())?,
             None => old.unwrap_or_default(),
         };
         let current = authority(&ca, CA).context("it has no CA")?;
@@ -179,7 +176,7 @@ impl Secrets<'_> {
         let agent = ca.issue(Role::Agent, now)?;
         let files = [(CA_FILE, agent.ca), (CERTIFICATE_FILE, agent.certificate), (KEY_FILE, agent.key)];
         self.put(old, secret(AGENT_SECRET, now, files), was_damaged).await?;
-        crash::point("save the agents' certificate");
+        DurableStep::SaveAgentCertificate.done();
         Ok(())
     }
 
@@ -187,7 +184,7 @@ impl Secrets<'_> {
         let (api, params, name) = (self.kubernetes.within(self.namespace), PostParams::default(), new.name_any());
         new.metadata.resource_version = old.as_ref().and_then(ResourceExt::resource_version);
         let new = new.into();
-        let saved: crate::decode::Decoded<Secret> = match old {
+        let saved: Decoded<Secret> = match old {
             Some(_) => self.kubernetes.send(api.replace(&name, &params, &new)).await?,
             None => self.kubernetes.send(api.create(&params, &new)).await?,
         };
@@ -195,7 +192,7 @@ impl Secrets<'_> {
         if was_damaged {
             let message = "its certificate or key could not be used, so Berth has issued a new one. Each agent gets \
                            it within about two minutes, or at once when its pod is restarted";
-            self.events.tell(saved.object.object_ref(&()), Reason::SecretReplaced, message.into());
+            self.events.record(Event::new(saved.object.object_ref(&()), Reason::SecretReplaced, message));
         }
         Ok(saved.object)
     }

@@ -1,4 +1,4 @@
-# Generated from controller/src/api by `make generate`.
+# Generated from controller/api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

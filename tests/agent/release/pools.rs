@@ -1,18 +1,23 @@
 //! Pools, with directories, images, dedicated disks and imported volumes in each state.
 
 use berth_shared::proto::{clean_request::Condition, *};
-
-use super::{golden::releases, stored::*};
-use crate::{
-    node::{MIB, NAME, Node, folder, is_intact, reach, request, spec},
-    support::{block_on, until},
+use support::{
+    agent::{
+        golden_node::{GoldenNode, allow_script, await_no_wipes, hold_wipe, import, pack, scrub, volume},
+        inventory::{is_intact, volume_folder},
+        node::{TestNode, await_phase},
+        requests::{MIB, NODE_NAME, pool_spec, prepare_request},
+    },
+    golden::releases,
+    runtime::block_on,
+    wait::until,
 };
 
 /// The pool that the imported disk `pvc-disk` is.
 const IMPORTED_DISK: &str = "disk-15dfe3d2528f68f28a80";
 
-fn with_disks() -> Node {
-    let node = Node::start();
+fn with_disks() -> TestNode {
+    let node = TestNode::start();
     for name in ["directories", "no-quotas", "images", "dedicated", "imported"] {
         node.tmpfs(name, 100);
     }
@@ -24,16 +29,16 @@ fn record() -> String {
     node.sh(
         "mkdir -p directories/old/data; printf moved-in >directories/old/data/precious; printf disk >imported/precious",
     );
-    let of_layout = |name, layout: Layout| PoolSpec { layout: layout.into(), ..spec(&node.path(name)) };
+    let of_layout = |name, layout: Layout| PoolSpec { layout: layout.into(), ..pool_spec(&node.path(name)) };
     let terms = PoolSpec {
         require_mount: Some(true),
         reserve_percent: Some(10),
         overcommit_percent: Some(300),
-        ..spec(&node.path("directories"))
+        ..pool_spec(&node.path("directories"))
     };
     let specs = vec![
         terms,
-        PoolSpec { quota: QuotaMode::Disabled.into(), storage: "plain".into(), ..spec(&node.path("no-quotas")) },
+        PoolSpec { quota: QuotaMode::Disabled.into(), storage: "plain".into(), ..pool_spec(&node.path("no-quotas")) },
         of_layout("images", Layout::Image),
         of_layout("dedicated", Layout::Dedicated),
         of_layout("imported", Layout::Dedicated),
@@ -44,11 +49,14 @@ fn record() -> String {
 
     node.volume(pool("directories"), "directory");
     node.volume(pool("dedicated"), "dedicated");
-    node.prepare(request(pool("directories"), "prepared", MIB)).unwrap();
-    node.prepare(request(pool("images"), "prepared-image", MIB)).unwrap();
-    let formatted =
-        PrepareRequest { fs_type: "xfs".into(), cleanup: Some(scrub()), ..request(pool("images"), "image", MIB) };
-    for request in [formatted, PrepareRequest { block: true, ..request(pool("images"), "raw-image", MIB) }] {
+    node.prepare(prepare_request(pool("directories"), "prepared", MIB)).unwrap();
+    node.prepare(prepare_request(pool("images"), "prepared-image", MIB)).unwrap();
+    let formatted = PrepareRequest {
+        fs_type: "xfs".into(),
+        cleanup: Some(scrub()),
+        ..prepare_request(pool("images"), "image", MIB)
+    };
+    for request in [formatted, PrepareRequest { block: true, ..prepare_request(pool("images"), "raw-image", MIB) }] {
         let image = node.commit(&node.prepare(request).unwrap(), "pv-image").unwrap();
         node.sh(&format!("printf precious | dd of={} conv=fsync status=none", image.path));
     }
@@ -61,9 +69,10 @@ fn record() -> String {
         ("images", "wiping-image", Cleanup::default()),
     ];
     let _held = wiping.map(|(name, claim, cleanup)| {
-        let volume = if name == "images" { node.sized(pool(name), claim, 1) } else { node.volume(pool(name), claim) };
+        let volume =
+            if name == "images" { node.sized_volume(pool(name), claim, 1) } else { node.volume(pool(name), claim) };
         let held = hold_wipe(&node.path(name).join("volumes").join(&volume.id));
-        reach(&mut node.clean_by(&volume, cleanup).unwrap(), CleanPhase::Waiting);
+        await_phase(&mut node.clean_with(&volume, cleanup).unwrap(), CleanPhase::Waiting);
         held
     });
     pack(&mut node)
@@ -72,10 +81,10 @@ fn record() -> String {
 #[test]
 fn pools_open_with_no_controller_and_their_volumes_are_served_grown_and_wiped() {
     for release in releases() {
-        let (stored, mut node) = (Stored::new(&release, "pools", record), with_disks());
+        let (golden, mut node) = (GoldenNode::new(&release, "pools", record), with_disks());
         allow_script(&mut node);
-        let wipes = stored.restore(&mut node);
-        stored.assert_understood(&node);
+        let wipes = golden.restore(&mut node);
+        golden.assert_understood(&node);
         let known = node.info().pools.into_iter().map(|pool| ExpectedPool { id: pool.id, path: pool.path });
 
         node.sh("mount -o remount,size=200M dedicated; mount -o remount,size=200M imported");
@@ -89,26 +98,26 @@ fn pools_open_with_no_controller_and_their_volumes_are_served_grown_and_wiped() 
         for image in &images {
             assert_eq!(node.sh(&format!("head -c 8 {0}; blockdev --getsize64 {0}", image.path)), "precious2097152");
         }
-        stored.assert_rewritten_whole(&node, "record.json");
+        golden.assert_rewritten_whole(&node, "record.json");
 
         drop(wipes);
         await_no_wipes(&node);
         assert!(node.sh("cat ../scrubbed").ends_with("/pvc-scrubbed/trash"));
         let prepared = node.commit(&volume(&node, "prepared"), "pv").unwrap();
-        assert!(folder(&prepared).join("data").is_dir());
+        assert!(volume_folder(&prepared).join("data").is_dir());
         let unwanted = volume(&node, "prepared-image");
-        reach(&mut node.clean_if(&unwanted, Some(Condition::OnlyIfUncommitted(true))).unwrap(), CleanPhase::Done);
+        await_phase(&mut node.clean_if(&unwanted, Some(Condition::OnlyIfUncommitted(true))).unwrap(), CleanPhase::Done);
 
         // One more pool makes the agent write pools.json.
-        let pools = vec![spec(&node.tmpfs("new", 1))];
+        let pools = vec![pool_spec(&node.tmpfs("new", 1))];
         let request =
-            ConfigureRequest { node: NAME.into(), pools, expected_pools: known.collect(), ..Default::default() };
+            ConfigureRequest { node: NODE_NAME.into(), pools, expected_pools: known.collect(), ..Default::default() };
         block_on(node.client().configure(request)).unwrap();
         until("it is remembered", || node.sh("cat ../state/pools.json"), |pools| pools.contains("/new"));
-        stored.assert_rewritten_whole(&node, "pools.json");
+        golden.assert_rewritten_whole(&node, "pools.json");
 
         for volume in directories.iter().chain(&images).chain([&prepared]) {
-            reach(&mut node.clean(volume).unwrap(), CleanPhase::Done);
+            await_phase(&mut node.clean(volume).unwrap(), CleanPhase::Done);
         }
         assert_eq!((node.volumes(), node.sh("find . -type f ! -name berth-pool.json")), (Vec::new(), String::new()));
     }

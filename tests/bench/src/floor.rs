@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use berth_controller::api::names::k8s;
+use berth_api::names::k8s;
 use k8s_openapi::api::{
     core::v1::{Node, PersistentVolume, PersistentVolumeClaim},
     storage::v1::StorageClass,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, env, fs, process::Command, time::Duration};
 
-use berth_controller::api::names::k8s;
+use berth_api::names::k8s;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{Api, Client};
 use serde_json::{Value, json};

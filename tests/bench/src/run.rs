@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Context;
-use berth_controller::api::names::k8s;
+use berth_api::names::k8s;
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, PersistentVolumeClaim, Pod};
 use kube::{
@@ -26,7 +26,7 @@ use tokio::{sync::watch, task::JoinSet, time::timeout};
 
 const SENDERS: usize = 8;
 /// How long a step may go without progress.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Mark {
@@ -76,7 +76,7 @@ pub async fn follow<K: Object>(
             }
         }
     });
-    timeout(PATIENCE, has_begun.wait_for(|begun| *begun))
+    timeout(TIMEOUT, has_begun.wait_for(|begun| *begun))
         .await
         .with_context(|| format!("cannot watch {}", K::plural(&())))??;
     Ok(())
@@ -153,9 +153,9 @@ impl Run {
         let (mut marks, mut last) = (self.marks.clone(), start);
         for key in numbers.map(|n| (mark, format!("c{n}"))) {
             let late =
-                || format!("{}/{} of the class {} is not {mark:?} in {PATIENCE:?}", self.namespace, key.1, self.class);
+                || format!("{}/{} of the class {} is not {mark:?} in {TIMEOUT:?}", self.namespace, key.1, self.class);
             last = last.max(
-                timeout(PATIENCE, marks.wait_for(|marks| marks.contains_key(&key))).await.with_context(late)??[&key],
+                timeout(TIMEOUT, marks.wait_for(|marks| marks.contains_key(&key))).await.with_context(late)??[&key],
             );
         }
         Ok((last - start).as_secs_f64())

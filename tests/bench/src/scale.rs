@@ -14,7 +14,7 @@ use std::{
 };
 
 use anyhow::Context;
-use berth_controller::api::{LocalStorage, names::k8s};
+use berth_api::{LocalStorage, names::k8s};
 use berth_shared::proto::AGENT_PORT;
 use clap::Parser;
 use k8s_openapi::api::{

@@ -3,11 +3,10 @@
 use std::{collections::BTreeSet, fs, io::Write};
 
 use serde_json::Value;
-
-use super::golden::{releases, repository};
-use crate::{
-    api::{harness, text},
-    support::run,
+use support::{
+    cluster::{api::text, nodes::harness},
+    golden::{releases, repository},
+    process::run,
 };
 
 /// A longer text is a document of its own, which may change.

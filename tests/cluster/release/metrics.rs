@@ -1,11 +1,14 @@
-//! The metrics' names, types and labels, and the values that follow from the scene alone.
+//! The metrics' names, types and labels, and the values that follow from the fixture alone.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
-
-use super::stage::Stage;
-use crate::{api::*, bay::NODE};
+use support::cluster::{
+    api::{BERTH_PODS, get},
+    berth::{agent_pod, http_page, leader},
+    golden_fixture::GoldenFixture,
+    nodes::DEVICE_NODE,
+};
 
 /// Labels whose values a query can name.
 const ENUMERATED: [&str; 9] = ["layout", "phase", "mode", "runner", "method", "size", "operation", "kind", "le"];
@@ -21,7 +24,7 @@ const STEADY: [&str; 7] = [
 ];
 
 /// For each metric its type, its series' names and labels, and some values.
-fn describe(stage: &Stage, page: &str) -> Value {
+fn describe(golden: &GoldenFixture, page: &str) -> Value {
     let (mut metrics, mut family) = (BTreeMap::<&str, BTreeSet<String>>::new(), "");
     for line in page.lines() {
         if let Some((name, kind)) = line.strip_prefix("# TYPE ").and_then(|rest| rest.split_once(' ')) {
@@ -44,7 +47,7 @@ fn describe(stage: &Stage, page: &str) -> Value {
                 if is_named { format!("={}", value.trim_matches('"')) } else { String::new() }
             ));
         }
-        if STEADY.iter().any(|steady| name.ends_with(steady)) && series.contains(&stage.scene.name) {
+        if STEADY.iter().any(|mask_varying| name.ends_with(mask_varying)) && series.contains(&golden.fixture.name) {
             let of = ["persistentvolumeclaim", "path", "storage"].into_iter().find_map(|label| labels.get(label));
             facts.insert(format!("value {value} for {}", of.unwrap().trim_matches('"')));
         }
@@ -52,8 +55,8 @@ fn describe(stage: &Stage, page: &str) -> Value {
     Value::from_iter(metrics.into_iter().map(|(name, facts)| (name, Value::from_iter(facts))))
 }
 
-pub fn compare(stage: &Stage) {
-    stage.compare("agent-metrics", || describe(stage, &page_of(&agent_pod(NODE), "/metrics")));
+pub fn compare(golden: &GoldenFixture) {
+    golden.compare("agent-metrics", || describe(golden, &http_page(&agent_pod(DEVICE_NODE), "/metrics")));
     let leader = || get(&format!("{BERTH_PODS}/{}", leader()));
-    stage.compare("controller-metrics", || describe(stage, &page_of(&leader(), "/metrics")));
+    golden.compare("controller-metrics", || describe(golden, &http_page(&leader(), "/metrics")));
 }

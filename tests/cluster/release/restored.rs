@@ -3,69 +3,73 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
+use support::{
+    cluster::{
+        api::{BERTH_PODS, CLASSES, NODE_RECORDS, PVS, STORAGES, await_gone, create, delete, get, list, patch, text},
+        berth::{await_berth, await_leader_metric},
+        golden_fixture::{CLAIMS, DEVICE_MIB, GoldenFixture},
+        nodes::{DEVICE_NODE, node_file, on_node},
+        objects::{self, merged},
+        plugin::kubectl_berth,
+    },
+    file_tree,
+    process::run,
+    wait::until,
+};
 
-use super::{
-    present::compare_answer,
-    secrets,
-    stage::{CLAIMS, DEVICE_MIB, Stage},
-    tree,
-};
-use crate::{
-    api::*,
-    bay::{NODE, node_file},
-    objects::{self, with},
-    plugin::berth,
-    support::{run, until},
-};
+use super::{present::compare_answer, secrets};
 
 const CONTROLLER: &str = "/apis/apps/v1/namespaces/berth-system/deployments/berth-controller";
 const RAW: [&str; 2] = ["image", "device"];
 
-pub fn exercise(stage: &mut Stage) {
+pub fn exercise(golden: &mut GoldenFixture) {
     let (put_back, replicas) = (secrets::save(), get(CONTROLLER)["spec"]["replicas"].take());
     let as_before = replicas.clone();
-    stage.scene.finally(move || while_berth_is_down(&as_before, put_back));
+    golden.fixture.finally(move || while_berth_is_down(&as_before, put_back));
     let secrets = while_berth_is_down(&replicas, || {
-        restore_volumes(stage);
-        restore_ledger(stage);
-        secrets::restore(stage)
+        restore_volumes(golden);
+        restore_node_records(golden);
+        secrets::restore(golden)
     });
 
-    let scene = stage.scene;
-    let pvs = CLAIMS.map(|claim| scene.await_bound(claim));
-    scene.add_pod(reader());
-    scene.await_running("reader");
+    let fixture = golden.fixture;
+    let pvs = CLAIMS.map(|claim| fixture.await_bound(claim));
+    fixture.add_pod(reader());
+    fixture.await_running("reader");
     // A golden file holds no filesystem, so the kubelet has just made this one.
-    scene.exec("reader", "printf formatted >/formatted/precious");
+    fixture.exec("reader", "printf formatted >/formatted/precious");
     let read = || {
         CLAIMS.map(|claim| match claim {
-            raw if RAW.contains(&raw) => scene.exec("reader", &format!("head -c {} /{raw}", raw.len())),
-            _ => scene.exec("reader", &format!("cat /{claim}/precious")),
+            raw if RAW.contains(&raw) => fixture.exec("reader", &format!("head -c {} /{raw}", raw.len())),
+            _ => fixture.exec("reader", &format!("cat /{claim}/precious")),
         })
     };
     assert_eq!(read(), CLAIMS);
-    compare_answer(stage, "import-undo", "import local-path --undo");
-    assert_ledger_counts(stage);
+    compare_answer(golden, "import-undo", "import local-path --undo");
+    assert_node_records_count(golden);
     secrets::assert_adopted(&secrets);
 
-    stage.resize_device(2 * DEVICE_MIB);
+    golden.resize_device(2 * DEVICE_MIB);
     for disk in ["dedicated", "imported"] {
-        on_node(NODE, &format!("mount -o remount,size=32M {}", stage.path(disk)));
+        on_node(DEVICE_NODE, &format!("mount -o remount,size=32M {}", golden.path(disk)));
     }
     let sizes = CLAIMS.map(|claim| if claim == "dedicated" { 20 } else { 2 * DEVICE_MIB });
-    CLAIMS.iter().zip(sizes).for_each(|(claim, mib)| drop(scene.resize(claim, &format!("{mib}Mi"))));
+    CLAIMS.iter().zip(sizes).for_each(|(claim, mib)| drop(fixture.resize(claim, &format!("{mib}Mi"))));
     for (pv, mib) in pvs.iter().zip(sizes) {
         let size =
             || text(&get(&pv.url())["spec"]["capacity"]["storage"]).parse::<berth_shared::bytes::Bytes>().unwrap();
         until(&format!("{} has grown", pv.name()), size, |size| size.0 >= mib << 20);
     }
-    assert_eq!(scene.exec("reader", "blockdev --getsize64 /image; blockdev --getsize64 /device"), "16777216\n16777216");
+    assert_eq!(
+        fixture.exec("reader", "blockdev --getsize64 /image; blockdev --getsize64 /device"),
+        "16777216\n16777216"
+    );
     assert_eq!(read(), CLAIMS);
 
-    ["pods", "persistentvolumeclaims"].iter().for_each(|kind| delete(&scene.url(kind)));
+    ["pods", "persistentvolumeclaims"].iter().for_each(|kind| delete(&fixture.url(kind)));
     pvs.iter().for_each(|pv| await_gone(&pv.url()));
-    assert_eq!(on_node(NODE, &format!("find {} -type f ! -name berth-pool.json", scene.disk())), "");
-    assert_eq!(stage.device.sh("tr -d '\\0' <${DEVICE}p1"), "");
+    assert_eq!(on_node(DEVICE_NODE, &format!("find {} -type f ! -name berth-pool.json", fixture.disk())), "");
+    assert_eq!(golden.device.sh("tr -d '\\0' <${DEVICE}p1"), "");
 }
 
 /// Stops the controllers for `work`. Then all of Berth starts anew, and so reads what is stored.
@@ -80,50 +84,50 @@ fn while_berth_is_down<T>(replicas: &Value, work: impl FnOnce() -> T) -> T {
     result
 }
 
-fn restore_volumes(stage: &mut Stage) {
-    for storage in stage.stored("storages").as_array().unwrap() {
+fn restore_volumes(golden: &mut GoldenFixture) {
+    for storage in golden.stored("storages").as_array().unwrap() {
         let metadata = create(STORAGES, storage.clone())["metadata"].take();
-        let name = text(&metadata["name"]).replace(&stage.class(""), "");
-        stage.define(&format!("STORAGE_{name}"), &text(&metadata["uid"]));
+        let name = text(&metadata["name"]).replace(&golden.class(""), "");
+        golden.define(&format!("STORAGE_{name}"), &text(&metadata["uid"]));
     }
-    stage.stored("classes").as_array().unwrap().iter().for_each(|class| drop(create(CLASSES, class.clone())));
+    golden.stored("classes").as_array().unwrap().iter().for_each(|class| drop(create(CLASSES, class.clone())));
     for name in CLAIMS {
-        let spec = stage.stored("volumes")[name]["spec"].take();
+        let spec = golden.stored("volumes")[name]["spec"].take();
         let claim = objects::claim(name, &text(&spec["storageClassName"]), "4Mi");
-        let claim = stage.scene.add_claim(with(claim, json!({"spec": {"volumeMode": spec["volumeMode"]}})));
-        stage.define(&format!("CLAIM_{name}"), &text(&claim["metadata"]["uid"]));
-        stage.define(&format!("POOL_{name}"), &std::fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap()[..36]);
-        let pv = create(PVS, stage.stored("volumes")[name].take());
-        stage.define(&format!("PV_{name}"), &text(&pv["metadata"]["uid"]));
+        let claim = golden.fixture.add_claim(merged(claim, json!({"spec": {"volumeMode": spec["volumeMode"]}})));
+        golden.define(&format!("CLAIM_{name}"), &text(&claim["metadata"]["uid"]));
+        golden.define(&format!("POOL_{name}"), &std::fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap()[..36]);
+        let pv = create(PVS, golden.stored("volumes")[name].take());
+        golden.define(&format!("PV_{name}"), &text(&pv["metadata"]["uid"]));
     }
 
     // Only the node sees its mounts.
     let (files, copy) =
-        (stage.release.file("cluster/node.txt", || unreachable!("it is recorded first")), stage.path("copy"));
-    let files = stage.with_values(&files);
-    tree::unpack(&node_file(&copy), &files);
-    let paths = Vec::from_iter(tree::entries(&files).map(|(head, _)| head[0]));
+        (golden.release.file("cluster/node.txt", || unreachable!("it is recorded first")), golden.path("copy"));
+    let files = golden.with_values(&files);
+    file_tree::unpack(&node_file(&copy), &files);
+    let paths = Vec::from_iter(file_tree::entries(&files).map(|(head, _)| head[0]));
     for top in paths.iter().filter(|path| path.rsplit_once('/').is_some_and(|(parent, _)| !paths.contains(&parent))) {
-        on_node(NODE, &format!("cp --archive --no-target-directory {copy}/{top} /{top}"));
+        on_node(DEVICE_NODE, &format!("cp --archive --no-target-directory {copy}/{top} /{top}"));
     }
-    on_node(NODE, &format!("rm -r {copy}"));
-    stage.device.sh("printf device | dd of=${DEVICE}p1 conv=fsync status=none");
+    on_node(DEVICE_NODE, &format!("rm -r {copy}"));
+    golden.device.sh("printf device | dd of=${DEVICE}p1 conv=fsync status=none");
 }
 
-fn restore_ledger(stage: &mut Stage) {
-    stage.define("TIME", &run(Command::new("date").args(["--utc", "+%FT%T.%NZ"])));
-    // As if the Node had been registered anew, so that only the ledger has the hold.
-    stage.define("NODE_UID", "00000000-0000-4000-8000-000000000000");
-    create(LEDGER.rsplit_once('/').unwrap().0, stage.stored("berth-nodes"));
-    create(STORAGES, with(stage.stored("lost-storage"), json!({"spec": {"lostNodes": {"maxNodes": 1}}})));
+fn restore_node_records(golden: &mut GoldenFixture) {
+    golden.define("TIME", &run(Command::new("date").args(["--utc", "+%FT%T.%NZ"])));
+    // As if the Node had been registered anew, so that only `berth-nodes` has the hold.
+    golden.define("NODE_UID", "00000000-0000-4000-8000-000000000000");
+    create(NODE_RECORDS.rsplit_once('/').unwrap().0, golden.stored("berth-nodes"));
+    create(STORAGES, merged(golden.stored("lost-storage"), json!({"spec": {"lostNodes": {"maxNodes": 1}}})));
 }
 
 /// The two nodes that were acted on are one too many, and the third is held.
-fn assert_ledger_counts(stage: &Stage) {
-    await_leader_metric(&format!(r#"berth_controller_lost_brake{{storage="{}"}} 1"#, stage.class("lost")));
-    let output = berth("status -o json").1;
+fn assert_node_records_count(golden: &GoldenFixture) {
+    await_leader_metric(&format!(r#"berth_controller_lost_brake{{storage="{}"}} 1"#, golden.class("lost")));
+    let output = kubectl_berth("status -o json").1;
     let status = serde_json::Deserializer::from_str(&output).into_iter::<Value>().next().unwrap().expect(&output);
-    let is_hold = |check: &Value| check["check"] == "Hold" && text(&check["subject"]).ends_with(NODE);
+    let is_hold = |check: &Value| check["check"] == "Hold" && text(&check["subject"]).ends_with(DEVICE_NODE);
     assert!(status["checks"].as_array().unwrap().iter().any(is_hold), "{output}");
 }
 

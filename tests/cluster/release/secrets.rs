@@ -7,11 +7,13 @@ use std::{
 };
 
 use serde_json::{Value, json};
-
-use super::stage::{Stage, written};
-use crate::{
-    api::*,
-    support::{run, until},
+use support::{
+    cluster::{
+        api::{annotate, get, send, text},
+        golden_fixture::{GoldenFixture, without_server_fields},
+    },
+    process::run,
+    wait::until,
 };
 
 const SECRETS: &str = "/api/v1/namespaces/berth-system/secrets";
@@ -57,7 +59,7 @@ fn describe_file(name: &str, base64: &str) -> Value {
 }
 
 fn describe(name: &str) -> Value {
-    let mut secret = written(read(name));
+    let mut secret = without_server_fields(read(name));
     let issued_at = &mut secret["metadata"]["annotations"][ISSUED_AT];
     if text(issued_at).parse::<u32>().is_ok() {
         *issued_at = json!("${SECONDS}");
@@ -71,9 +73,9 @@ fn describe(name: &str) -> Value {
     secret
 }
 
-pub fn compare(stage: &Stage) {
+pub fn compare(golden: &GoldenFixture) {
     rotate();
-    stage.compare("secrets", || Value::from_iter(NAMES.map(|name| (name, describe(name)))));
+    golden.compare("secrets", || Value::from_iter(NAMES.map(|name| (name, describe(name)))));
 }
 
 fn replace(secret: &Value) {
@@ -82,10 +84,10 @@ fn replace(secret: &Value) {
 }
 
 /// Puts Secrets of the release's layout in place, with new keys. No controller may run meanwhile.
-pub fn restore(stage: &mut Stage) -> [Value; 2] {
+pub fn restore(golden: &mut GoldenFixture) -> [Value; 2] {
     let an_hour_ago = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() - 3600;
-    stage.define("SECONDS", &an_hour_ago.to_string());
-    let (mut stored, folder) = (stage.stored("secrets"), tempfile::tempdir().unwrap());
+    golden.define("SECONDS", &an_hour_ago.to_string());
+    let (mut stored, folder) = (golden.stored("secrets"), tempfile::tempdir().unwrap());
     let openssl = |words: &str, more: &[String]| {
         run(Command::new("openssl").args(words.split(' ')).args(more).current_dir(&folder))
     };
@@ -129,6 +131,6 @@ pub fn assert_adopted(restored: &[Value; 2]) {
 
 /// Returns what puts the present Secrets back. No controller may run meanwhile.
 pub fn save() -> impl FnOnce() {
-    let saved = NAMES.map(|name| written(read(name)));
+    let saved = NAMES.map(|name| without_server_fields(read(name)));
     move || saved.iter().for_each(replace)
 }

@@ -2,13 +2,14 @@
 
 use std::io;
 
-use super::{Buffer, Target, zero};
+use super::{buffer::AlignedBuffer, pass::DeviceWipe, zero};
 
-pub fn wipe(target: &mut Target, passes: u32) -> io::Result<()> {
-    // The bytes hide nothing, so they need only be incompressible.
-    let (mut buffer, mut random) = (Buffer::new(), fastrand::Rng::new());
+pub fn wipe(device: &mut DeviceWipe, passes: u32) -> io::Result<()> {
+    // The bytes need not be cryptographically random, only incompressible.
+    let mut random = fastrand::Rng::new();
+    let mut buffer = AlignedBuffer::zeroed();
     for pass in 0..passes {
-        target.pass(pass, passes + 1, |block, range| buffer.write(block, range, |bytes| random.fill(bytes)))?;
+        device.run_pass(pass, passes + 1, |block, range| buffer.overwrite(block, range, |bytes| random.fill(bytes)))?;
     }
-    zero::wipe(target, passes)
+    zero::wipe(device, passes)
 }

@@ -1,0 +1,178 @@
+//! The layout Image: a preallocated file on a loop device. The file is `image`, in the volume's data directory.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+    os::unix::fs::MetadataExt,
+};
+
+use berth_shared::{
+    bytes::Bytes,
+    crash,
+    proto::{self, Permissions},
+};
+use linux_raw_sys::general::{BTRFS_SUPER_MAGIC, FS_NOCOW_FL};
+use nix::fcntl::{FallocateFlags, fallocate};
+use rustix::fs::{AtFlags, StatxFlags, statx};
+
+use super::{
+    directory::Directory,
+    interface::{Backend, WipeCheck},
+};
+use crate::{
+    device::{attached::AttachedDevice, users},
+    error::{Context, Error},
+    fs::Dir,
+    heartbeat,
+    host::Host,
+    pool::space::VolumeUsage,
+    sys::file::{change_flags, filesystem_magic},
+    volume::{
+        data_dir::{self, DATA, STAGED, TRASH},
+        handle::VolumeHandle,
+        record::Record,
+    },
+    wipe::WipeContext,
+};
+
+const FILE: &str = "image";
+
+pub struct Image;
+
+impl Backend for Image {
+    fn create(&self, _: &VolumeHandle, folder: &Dir, record: &mut Record, _: Permissions) -> io::Result<()> {
+        let staged = folder.ensure_child(STAGED, 0o700)?;
+        let file = staged.create_file(FILE)?;
+        // Copying on write would need new space for every write.
+        if filesystem_magic(&file)? == BTRFS_SUPER_MAGIC {
+            change_flags(&file, |flags| flags | FS_NOCOW_FL)?;
+        }
+        allocate_up_to(&file, record.size_bytes)?;
+        file.set_len(record.size_bytes.0)?;
+        file.sync_all()?;
+        staged.sync()?;
+        // The smallest sector size that allows direct I/O on the file.
+        let alignment = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)?.stx_dio_offset_align;
+        record.sector_bytes = Some(alignment.clamp(512, 4096));
+        Ok(())
+    }
+
+    fn remove_staged_files(&self, staged: &Dir) -> io::Result<()> {
+        staged.remove_file(FILE)
+    }
+
+    fn path(&self, volume: &VolumeHandle, _: &Record) -> String {
+        volume.storage.links.path(volume.id).display().to_string()
+    }
+
+    fn publish_in_pool(&self, folder: &Dir, _: &Record) -> io::Result<()> {
+        data_dir::publish(folder)
+    }
+
+    fn attach(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<Option<AttachedDevice>> {
+        let Some(sector_bytes) = record.sector_bytes else {
+            return Err(io::Error::other("its record has no sectorBytes: restore it from a backup"));
+        };
+        let file = open(&folder.child(DATA)?.ok_or(io::ErrorKind::NotFound)?)?;
+        set_length(&file, record.size_bytes)?;
+        volume.storage.loops.attach(&file, volume.id, record.size_bytes, sector_bytes).map(Some)
+    }
+
+    fn allocate_growth(&self, folder: &Dir, grown: &Record) -> io::Result<()> {
+        let Some(data) = folder.child(DATA)? else { return Ok(()) };
+        allocate_up_to(&open(&data)?, grown.size_bytes)
+    }
+
+    /// A request to zero a range of the loop device punches a hole into the file.
+    fn restore_allocation(&self, folder: &Dir) -> io::Result<()> {
+        // XFS wants free space for the whole range, even where that is allocated.
+        const STEP: u32 = 8 << 20;
+        let Some(data) = folder.child(DATA)? else { return Ok(()) };
+        let file = open(&data)?;
+        let metadata = file.metadata()?;
+        if metadata.blocks() * 512 < metadata.len() {
+            for offset in (0..metadata.len()).step_by(STEP as usize) {
+                allocate(&file, offset, (metadata.len() - offset).min(STEP.into()))?;
+                heartbeat::beat();
+            }
+        }
+        Ok(())
+    }
+
+    fn usage(&self, host: &Host, _: Option<&Dir>, volume: &proto::Volume) -> Option<VolumeUsage> {
+        host.statvfs_of_kubelet_mount(&volume.id).map(VolumeUsage::from)
+    }
+
+    fn withdraw(&self, volume: &VolumeHandle, folder: &Dir, _: &Record) -> io::Result<()> {
+        data_dir::withdraw(folder)?;
+        match loop_device_of_trash(volume, folder)? {
+            Some(device) => volume.storage.links.withdraw_from(volume.id, &device),
+            None => Ok(()),
+        }
+    }
+
+    fn check_before_wipe(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<WipeCheck, Error> {
+        if let Some(device) = loop_device_of_trash(volume, folder).context("find the image's loop device")? {
+            if let Some(user) = users::find_any(&volume.storage.host, &device).context("find what uses the image")? {
+                return Ok(WipeCheck::in_use_by(&user));
+            }
+            volume.storage.loops.detach(&device.name, volume.id, || Ok(())).context("detach the image")?;
+        }
+        Directory.check_before_wipe(volume, folder, record)
+    }
+
+    fn wipe(&self, volume: &VolumeHandle, folder: Dir, wipe: &WipeContext) -> io::Result<Dir> {
+        Directory.wipe(volume, folder, wipe)
+    }
+}
+
+fn open(data: &Dir) -> io::Result<File> {
+    data.open_to_write(FILE)?.ok_or_else(|| io::Error::other("its image is gone: restore it from a backup"))
+}
+
+/// The loop device that a withdrawn volume's image is still attached to.
+fn loop_device_of_trash(volume: &VolumeHandle, folder: &Dir) -> io::Result<Option<AttachedDevice>> {
+    let Some(trash) = folder.child(TRASH)? else { return Ok(None) };
+    let Some(file) = trash.open_file(FILE)? else { return Ok(None) };
+    volume.storage.loops.device_of(&file, volume.id)
+}
+
+/// Allocates a range without changing the file's length.
+fn allocate(file: &File, offset: u64, length: u64) -> io::Result<()> {
+    Ok(fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, offset.cast_signed(), length.cast_signed())?)
+}
+
+/// Allocates from the file's end up to `size`. Where the filesystem allows, the file's length does not change.
+fn allocate_up_to(mut file: &File, size: Bytes) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    if size.0 <= length {
+        return Ok(());
+    }
+    let more = size.0 - length;
+    // This takes as long as the image is large.
+    let allocated = heartbeat::pause(|| match allocate(file, length, more) {
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+            file.seek(SeekFrom::End(0))?;
+            io::copy(&mut io::repeat(0).take(more), &mut file)?;
+            file.sync_data()
+        }
+        other => other,
+    });
+    if allocated.is_err() {
+        file.set_len(length).ok();
+        return allocated;
+    }
+    crash::point("reserved an image's space");
+    Ok(())
+}
+
+/// Gives the file its size. That also frees what an interrupted growth has allocated beyond it.
+fn set_length(file: &File, size: Bytes) -> io::Result<()> {
+    let metadata = file.metadata()?;
+    if metadata.len() < size.0 || metadata.blocks() * 512 > metadata.len() {
+        file.set_len(size.0.max(metadata.len()))?;
+        file.sync_all()?;
+        crash::point("set an image's length");
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! Checking requests where they enter.
+
+use berth_shared::{
+    bytes::Bytes,
+    ids::{PoolId, Uid, VolumeId},
+    layout::Layout,
+    proto::{self, CleanupMethod, Permissions, clean_request::Condition},
+};
+
+use crate::{
+    error::Error,
+    host::roots::CleanPath,
+    ops::{clean::CleanRequest, commit::Adoption},
+    volume::{
+        cleanup::{Cleanup, Method},
+        node_storage::VolumeKey,
+        record::{Claim, Record},
+    },
+};
+
+pub fn require(holds: bool, otherwise: &'static str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::Invalid(otherwise)) }
+}
+
+pub fn is_object_name(name: &str) -> bool {
+    (1..=253).contains(&name.len()) && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+}
+
+fn size(bytes: u64) -> Result<Bytes, Error> {
+    require((1..=Bytes::MAX.0).contains(&bytes), "size_bytes must be above 0 and below 8Ei")?;
+    Ok(Bytes(bytes))
+}
+
+pub fn key(pool: &str, volume: &str) -> Result<VolumeKey, Error> {
+    Ok((pool.parse()?, volume.parse()?))
+}
+
+pub fn claim(proto::Claim { namespace, name, uid }: proto::Claim) -> Result<Claim, Error> {
+    require(is_object_name(&namespace) && is_object_name(&name), "claim must have a namespace and a name")?;
+    Ok(Claim { namespace, name, uid: uid.parse()? })
+}
+
+pub fn adoption(previous_pv_uid: &str, new: Option<proto::Claim>) -> Result<Option<Adoption>, Error> {
+    if previous_pv_uid.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(Adoption { previous_pv_uid: previous_pv_uid.parse()?, claim: claim(new.unwrap_or_default())? }))
+}
+
+/// A method that this agent does not know is refused, never taken for Auto.
+pub fn cleanup(cleanup: proto::Cleanup) -> Result<Cleanup, Error> {
+    require(cleanup.passes <= 100, "passes must be at most 100")?;
+    let method = match CleanupMethod::try_from(cleanup.method) {
+        Ok(CleanupMethod::Auto) => Method::Auto,
+        Ok(CleanupMethod::Script) => Method::Script { script: cleanup.script },
+        Ok(CleanupMethod::Shred) => Method::Shred { passes: if cleanup.passes == 0 { 3 } else { cleanup.passes } },
+        Ok(CleanupMethod::Discard) => Method::Discard,
+        Ok(CleanupMethod::Signatures) => Method::Signatures,
+        Err(_) => return Err(Error::Invalid("the cleanup method is unknown: upgrade the agent")),
+    };
+    let stall_timeout_seconds = match cleanup.stall_timeout_seconds {
+        0 => Cleanup::default().stall_timeout_seconds,
+        seconds => seconds,
+    };
+    Ok(Cleanup { method, stall_timeout_seconds, by_job: cleanup.by_job })
+}
+
+pub fn prepare(request: proto::PrepareRequest) -> Result<(PoolId, Record, Permissions), Error> {
+    let (pool, id) = key(&request.pool_id, &request.volume_id)?;
+    let layout = Layout::from_proto(request.layout())
+        .ok_or(Error::Invalid("layout must be one of this agent's capabilities"))?;
+    let claim = claim(request.claim.unwrap_or_default())?;
+    let cleanup = cleanup(request.cleanup.unwrap_or_default())?;
+    let properties = layout.properties();
+    require(
+        (properties.volume_is_device || !request.block) && (properties.pool_is_device || cleanup.suits_files()),
+        "a directory is no block device, and files are wiped by Auto or Script",
+    )?;
+    require(id == VolumeId::for_claim(&claim.uid), "volume_id must be \"pvc-\" and the claim's UID")?;
+    let permissions = request.permissions.unwrap_or(Permissions { mode: 0o777, uid: 0, gid: 0 });
+    require(permissions.mode <= 0o7777, "mode must be at most 07777")?;
+    require(permissions.uid.max(permissions.gid) < u32::MAX, "uid and gid must be below 4294967295")?;
+    require(matches!(&*request.fs_type, "" | "ext4" | "xfs"), "fs_type must be ext4 or xfs")?;
+    let blank = Record::new(id, layout, layout.round_up(size(request.size_bytes)?));
+    let record = Record { claim: Some(claim), block: request.block, cleanup, fs_type: request.fs_type, ..blank };
+    Ok((pool, record, permissions))
+}
+
+/// The record's layout is left to the pool.
+pub fn import(request: proto::ImportRequest) -> Result<(PoolId, Record), Error> {
+    let (pool, id) = key(&request.pool_id, &request.volume_id)?;
+    let absolute = format!("/{}", request.path);
+    let is_plain = absolute.parse::<CleanPath>().is_ok_and(|clean| clean.to_string() == absolute);
+    require(request.path.is_empty() || is_plain, "path must be relative, with no . or .. and no empty part")?;
+    let record = Record {
+        claim: Some(claim(request.claim.unwrap_or_default())?),
+        pv_uid: Some(request.pv_uid.parse()?),
+        block: request.block,
+        cleanup: cleanup(request.cleanup.unwrap_or_default())?,
+        imported: Some(request.path),
+        ..Record::new(id, Layout::Directory, size(request.size_bytes)?)
+    };
+    Ok((pool, record))
+}
+
+pub fn clean(request: proto::CleanRequest) -> Result<(VolumeKey, CleanRequest), Error> {
+    let key = key(&request.pool_id, &request.volume_id)?;
+    let pv_uid = required_pv_uid(request.condition)?;
+    let cleanup = request.cleanup.map(cleanup).transpose()?;
+    Ok((key, CleanRequest { pv_uid, cleanup, keep_stronger_method: request.keep_stronger_method }))
+}
+
+fn required_pv_uid(condition: Option<Condition>) -> Result<Option<Uid>, Error> {
+    match condition {
+        Some(Condition::PvUid(uid)) => Ok(Some(uid.parse()?)),
+        Some(Condition::OnlyIfUncommitted(true)) => Ok(None),
+        _ => Err(Error::Invalid("give pv_uid, or only_if_uncommitted: true")),
+    }
+}

@@ -1,0 +1,170 @@
+//! One pool's volumes, with running sums so that no call has to add them all up.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
+
+use berth_shared::{
+    bytes::Bytes,
+    ids::VolumeId,
+    proto::{self, VolumeState},
+};
+
+use crate::host::mounts::DeviceNumber;
+
+pub type VolumeList = Vec<(VolumeId, proto::Volume)>;
+
+/// What watchers must be told.
+#[derive(Default)]
+pub struct Changes {
+    pub changed: Vec<proto::Volume>,
+    pub removed: Vec<proto::Volume>,
+}
+
+struct Entry {
+    volume: proto::Volume,
+    /// The part of the filesystem's used space that is known to be this volume's, up to its size.
+    data: Bytes,
+}
+
+#[derive(Default)]
+pub struct PoolVolumes {
+    entries: BTreeMap<VolumeId, Entry>,
+    /// The sum of the volumes' sizes.
+    pub allocated: Bytes,
+    /// The sum of the data that the volumes are known to hold.
+    pub volume_data: Bytes,
+    /// The space that is reserved for calls to `Prepare` and `Expand` that are under way.
+    pub pending: Bytes,
+    /// The filesystem whose space these volumes have been promised.
+    pub filesystem: Option<DeviceNumber>,
+    /// Whether the pool was ever read, so that no volume is missing here.
+    pub was_read: bool,
+    /// The frozen volumes whose records do not show their sizes.
+    pub without_size: BTreeSet<VolumeId>,
+    /// While the pool is being read: the volumes that calls have changed meanwhile.
+    changed_while_read: Option<BTreeSet<VolumeId>>,
+}
+
+impl PoolVolumes {
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn get(&self, id: &VolumeId) -> Option<&proto::Volume> {
+        self.entries.get(id).map(|entry| &entry.volume)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&VolumeId, &proto::Volume)> {
+        self.entries.iter().map(|(id, entry)| (id, &entry.volume))
+    }
+
+    pub fn remove(&mut self, id: &VolumeId) -> Option<proto::Volume> {
+        self.take(id).map(|entry| entry.volume)
+    }
+
+    /// Adds or replaces a volume. Returns it, unless it is as it was.
+    pub fn update(&mut self, id: &VolumeId, mut volume: proto::Volume) -> Option<proto::Volume> {
+        let old = self.take(id);
+        let mut data = Bytes::ZERO;
+        if let Some(old) = &old {
+            if volume.state() == VolumeState::Frozen {
+                volume.size_bytes = volume.size_bytes.max(old.volume.size_bytes);
+            }
+            if old.volume.state() == VolumeState::Wiping && volume.problem.is_empty() {
+                volume.problem.clone_from(&old.volume.problem);
+            }
+            // A wipe is about to free the data.
+            if volume.state() != VolumeState::Wiping {
+                data = old.data;
+            }
+        }
+        let old = old.map(|old| old.volume);
+        keep_usage(old.as_ref(), &mut volume);
+        self.insert(id.clone(), volume.clone(), data);
+        (old.as_ref() != Some(&volume)).then_some(volume)
+    }
+
+    /// Stores what a volume holds. Returns the volume if it has newly outgrown its size, or no longer has.
+    pub fn set_used(&mut self, id: &VolumeId, bytes: Option<Bytes>, inodes: Option<u64>) -> Option<proto::Volume> {
+        let volume = &mut self.entries.get_mut(id)?.volume;
+        volume.used_bytes = bytes.map(|bytes| bytes.0).or(volume.used_bytes);
+        volume.used_inodes = inodes.or(volume.used_inodes);
+        (volume.outgrown != is_outgrown(volume)).then(|| volume.clone())
+    }
+
+    /// Stores the space that a volume's data was measured to take on the disk.
+    pub fn set_measured(&mut self, id: VolumeId, measured: Bytes) {
+        let Some(Entry { volume, .. }) = self.take(&id) else { return };
+        let is_committed = volume.state() == VolumeState::Committed;
+        let data = if is_committed { measured.min(Bytes(volume.size_bytes)) } else { Bytes::ZERO };
+        self.insert(id, volume, data);
+    }
+
+    pub fn begin_reading(&mut self) {
+        self.changed_while_read = Some(BTreeSet::new());
+    }
+
+    pub fn end_reading(&mut self) {
+        self.changed_while_read = None;
+    }
+
+    /// Replaces the volumes by those `found` on the disk, except where a call has changed one since the reading began.
+    pub fn replace_all(&mut self, mut found: VolumeList, changes: &mut Changes) {
+        let newer = self.changed_while_read.take().unwrap_or_default();
+        found.retain(|(id, _)| !newer.contains(id));
+        found.extend(newer.into_iter().filter_map(|id| Some((id.clone(), self.get(&id)?.clone()))));
+
+        let emptied = Self { pending: self.pending, was_read: true, ..Self::default() };
+        let mut old_entries = mem::replace(self, emptied).entries;
+        for (id, mut volume) in found {
+            let old = old_entries.remove(&id).map(|entry| entry.volume);
+            keep_usage(old.as_ref(), &mut volume);
+            if old.as_ref() != Some(&volume) {
+                changes.changed.push(volume.clone());
+            }
+            self.insert(id, volume, Bytes::ZERO);
+        }
+        changes.removed.extend(old_entries.into_values().map(|entry| entry.volume));
+    }
+
+    fn take(&mut self, id: &VolumeId) -> Option<Entry> {
+        if let Some(changed) = &mut self.changed_while_read {
+            changed.insert(id.clone());
+        }
+        self.without_size.remove(id);
+        let entry = self.entries.remove(id)?;
+        self.allocated -= Bytes(entry.volume.size_bytes);
+        self.volume_data -= entry.data;
+        Some(entry)
+    }
+
+    fn insert(&mut self, id: VolumeId, volume: proto::Volume, mut data: Bytes) {
+        // A preallocated volume takes its whole size from the start, so it needs no measuring.
+        if volume.layout().properties().is_preallocated && volume.state() != VolumeState::Wiping {
+            data = Bytes(volume.size_bytes);
+        }
+        if volume.state() == VolumeState::Frozen && volume.size_bytes == 0 {
+            self.without_size.insert(id.clone());
+        }
+        self.allocated += Bytes(volume.size_bytes);
+        self.volume_data += data;
+        self.entries.insert(id, Entry { volume, data });
+    }
+}
+
+fn is_outgrown(volume: &proto::Volume) -> bool {
+    !volume.size_enforced && volume.used_bytes > Some(volume.size_bytes)
+}
+
+/// A record says nothing of what its volume holds, so those figures are carried over from the old entry.
+fn keep_usage(old: Option<&proto::Volume>, volume: &mut proto::Volume) {
+    volume.used_bytes = old.and_then(|old| old.used_bytes);
+    volume.used_inodes = old.and_then(|old| old.used_inodes);
+    volume.outgrown = is_outgrown(volume);
+}

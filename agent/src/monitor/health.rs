@@ -1,0 +1,75 @@
+//! The periodic checks of each disk. They show a disk that hangs although no call has come, and volumes that something
+//! other than the agent has added or removed.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use berth_shared::text;
+use nix::{
+    fcntl::{PosixFadviseAdvice, posix_fadvise},
+    unistd::fsync,
+};
+
+use super::{NO_POOL, ready_by_disk, usage};
+use crate::{
+    error::{Context, Error},
+    on_disk::{POOL_ID_FILE, volumes_in},
+    ops::recover,
+    pool::ready::ReadyPool,
+    sys::block::Access,
+    volume::node_storage::NodeStorage,
+    watchdog::IfRunning,
+};
+
+/// Starts the periodic work in the background.
+pub fn start_checks(storage: &Arc<NodeStorage>) {
+    if storage.stopping.is_cancelled() {
+        return;
+    }
+    for (disk, pools) in ready_by_disk(&storage.inventory.pools()) {
+        for (name, work) in [("health", check as fn(&NodeStorage, &ReadyPool)), ("usage", usage::update)] {
+            let (own, pools) = (storage.clone(), pools.clone());
+            storage
+                .watchdog
+                .start_task(disk, name, IfRunning::Skip, move || pools.iter().for_each(|pool| work(&own, pool)));
+        }
+    }
+    let own = storage.clone();
+    storage.watchdog.start_task(NO_POOL, "loops", IfRunning::Skip, move || {
+        own.loops.remove_detached().ok();
+    });
+}
+
+fn check(storage: &NodeStorage, pool: &ReadyPool) {
+    let result = match pool.device() {
+        Some(device) => {
+            device.open(&storage.host.dev, Access::DirectRead).and_then(|block| block.read_start()).context("read")
+        }
+        None => probe_filesystem(storage, pool).and_then(|()| compare_volumes(storage, pool)),
+    };
+    if let Err(error) = result {
+        tracing::debug!(pool = pool.path, error = text::chain(&error), "the periodic check failed");
+    }
+}
+
+/// Makes the disk answer a read and a flush. It writes nothing. The watchdog notes if this does not return.
+fn probe_filesystem(storage: &NodeStorage, pool: &ReadyPool) -> Result<(), Error> {
+    let pool_dir = storage.open_pool_dir(pool)?;
+    if !pool.id.is_import()
+        && let Some(id_file) = pool_dir.open_file(POOL_ID_FILE).context("open the ID file")?
+    {
+        posix_fadvise(id_file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).context("drop the cached ID file")?;
+        pool_dir.read(POOL_ID_FILE).context("read the ID file")?;
+    }
+    pool_dir.wait_until_thawed();
+    fsync(&pool_dir).context("flush")
+}
+
+/// Rereads each volume that is only on the disk or only in the inventory.
+fn compare_volumes(storage: &NodeStorage, pool: &ReadyPool) -> Result<(), Error> {
+    let on_disk = BTreeSet::from_iter(volumes_in(&storage.open_volumes_dir(pool)?).context("list the volumes")?);
+    let in_inventory = storage.inventory.volume_ids(&pool.id).unwrap_or_default();
+    for id in on_disk.symmetric_difference(&in_inventory) {
+        recover::reread(storage, &(pool.id.clone(), id.clone()))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! Walking the volumes to measure what they hold, so that their data can be told from foreign data.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use berth_shared::{
+    bytes::Bytes,
+    ids::VolumeId,
+    layout::Layout,
+    proto::{self, volume::Quota},
+    text,
+};
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use super::PERIOD;
+use crate::{
+    backend,
+    error::{Context, Error},
+    fs::Dir,
+    heartbeat,
+    host::mounts::DeviceNumber,
+    pool::{ready::ReadyPool, space::FilesystemUsage},
+    volume::{footprint, node_storage::NodeStorage},
+    watchdog::IfRunning,
+};
+
+/// After walking a filesystem, leave it alone for this many times as long as that took, not counting stalls.
+const PAUSE_FACTOR: u32 = 100;
+
+const MAX_AGE: Duration = Duration::from_secs(3600);
+
+/// A filesystem's last measurement.
+struct Measurement {
+    used: Bytes,
+    /// The inventory's count of pool readings at that time.
+    pool_readings: u64,
+    began: Instant,
+    next_not_before: Instant,
+}
+
+impl Measurement {
+    /// A filesystem is walked again when its used space has moved by a MiB or a pool was read anew, or else hourly.
+    fn is_due(&self, used: Bytes, pool_readings: u64) -> bool {
+        let has_moved = self.used.0.abs_diff(used.0) >= Bytes::mib(1).0;
+        let is_outdated = has_moved || self.pool_readings != pool_readings || self.began.elapsed() >= MAX_AGE;
+        is_outdated && Instant::now() >= self.next_not_before
+    }
+}
+
+/// Measures until it is dropped, each filesystem on a thread of its own.
+pub async fn run(storage: Arc<NodeStorage>) -> Result<(), Error> {
+    let measurements = Arc::new(Mutex::new(HashMap::<DeviceNumber, Measurement>::new()));
+    while !storage.stopping.is_cancelled() {
+        let pool_readings = storage.inventory.pool_readings();
+        for (filesystem, (used, pools)) in pools_by_filesystem(&storage) {
+            if measurements.lock().get(&filesystem).is_some_and(|last| !last.is_due(used, pool_readings)) {
+                continue;
+            }
+            let (own, measurements, began) = (storage.clone(), measurements.clone(), Instant::now());
+            let work = move || match measure_filesystem(&own, filesystem, &pools) {
+                Ok(()) => {
+                    let next_not_before = Instant::now() + heartbeat::busy_time() * PAUSE_FACTOR;
+                    measurements.lock().insert(filesystem, Measurement { used, pool_readings, began, next_not_before });
+                }
+                Err(error) => tracing::debug!(%filesystem, error = text::chain(&error), "cannot measure the volumes"),
+            };
+            storage.watchdog.start_task(filesystem, "measure", IfRunning::Skip, work);
+        }
+        sleep(PERIOD).await;
+    }
+    std::future::pending().await
+}
+
+/// Each filesystem's used space, and its pools that are ready.
+fn pools_by_filesystem(storage: &NodeStorage) -> BTreeMap<DeviceNumber, (Bytes, Vec<ReadyPool>)> {
+    let mut by_filesystem = BTreeMap::new();
+    for pool in storage.inventory.pools().iter().filter(|pool| pool.problem.is_none()) {
+        let (Some(filesystem), Some(ready)) = (&pool.filesystem, pool.to_ready()) else { continue };
+        let (_, pools) = by_filesystem.entry(filesystem.location.device).or_insert((filesystem.usage.used, Vec::new()));
+        pools.push(ready);
+    }
+    by_filesystem
+}
+
+fn measure_filesystem(storage: &NodeStorage, filesystem: DeviceNumber, pools: &[ReadyPool]) -> Result<(), Error> {
+    let mut measured = Vec::new();
+    let mut usage = FilesystemUsage::default();
+    for pool in pools {
+        let volumes_dir = storage.open_volumes_dir(pool)?;
+        let pool_dir = storage.open_pool_dir(pool)?;
+        for (id, volume) in storage.inventory.committed(&pool.id, |_| true) {
+            let folder = volumes_dir.child(id.as_str()).ok().flatten();
+            if let Some(layout) =
+                Layout::from_proto(volume.layout()).filter(|layout| layout.properties().is_preallocated)
+            {
+                if let Some(Err(error)) = folder.map(|folder| backend::of_layout(layout).restore_allocation(&folder)) {
+                    tracing::warn!(volume = %id, %error, "cannot keep the image allocated");
+                }
+                continue;
+            }
+            // The data of a volume that cannot be measured counts as foreign, which only promises less.
+            let own_bytes = folder.and_then(|_| measure_volume(storage, pool, &pool_dir, &id, &volume));
+            measured.push((pool.id.clone(), id, own_bytes.unwrap_or_default()));
+        }
+        usage = FilesystemUsage::of(&pool_dir).context("read the free space")?;
+    }
+    storage.inventory.set_measured(filesystem, measured, usage);
+    Ok(())
+}
+
+/// Tells the inventory what the volume holds, and returns the space that this takes on the disk.
+fn measure_volume(
+    storage: &NodeStorage,
+    pool: &ReadyPool,
+    pool_dir: &Dir,
+    id: &VolumeId,
+    volume: &proto::Volume,
+) -> Option<Bytes> {
+    let path_in_pool = format!(".{}", volume.path.strip_prefix(&pool.path)?);
+    let found = footprint::measure(pool_dir, path_in_pool.as_ref()).ok()?;
+    // A quota or a filesystem of the volume's own has better figures, but a btrfs quota group counts no inodes.
+    let needs_bytes = !volume.size_enforced;
+    let needs_inodes = needs_bytes || matches!(volume.quota, Some(Quota::QgroupId(_)));
+    storage.inventory.set_used(&pool.id, id, needs_bytes.then_some(found.bytes), needs_inodes.then_some(found.inodes));
+    Some(found.own_bytes)
+}

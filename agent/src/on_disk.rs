@@ -1,0 +1,24 @@
+//! The names of the files and folders in a pool. `docs/on-disk-format.md` describes their content.
+
+use std::io;
+
+use berth_shared::ids::VolumeId;
+
+use crate::fs::Dir;
+
+/// The file that makes a directory a pool.
+pub const POOL_ID_FILE: &str = "berth-pool.json";
+/// The folder that holds one folder for each of the pool's volumes.
+pub const VOLUMES_DIR: &str = "volumes";
+/// A volume's record, until its wipe begins.
+pub const RECORD_FILE: &str = "record.json";
+/// A volume's record, during its wipe.
+pub const WIPING_FILE: &str = "wiping.json";
+/// A device wipe's checkpoint, beside the record.
+pub const PROGRESS_FILE: &str = "progress.json";
+
+/// The IDs of the volumes that have a folder in `volumes_dir`.
+pub fn volumes_in(volumes_dir: &Dir) -> io::Result<Vec<VolumeId>> {
+    let entries = volumes_dir.entries()?.collect::<io::Result<Vec<_>>>()?;
+    Ok(entries.iter().filter_map(|entry| entry.name.to_str()?.parse().ok()).collect())
+}

@@ -1,0 +1,56 @@
+//! `Commit`: recording the UID of a volume's PersistentVolume, and then making the volume's path appear.
+
+use berth_shared::{ids::Uid, proto};
+
+use super::common::{publish, remove_remains, update_inventory, with_volume};
+use crate::{
+    error::{Context, Error},
+    volume::{
+        node_storage::{NodeStorage, VolumeKey},
+        record::Claim,
+    },
+};
+
+/// Gives a committed volume to a new PersistentVolume and claim.
+pub struct Adoption {
+    /// The UID that the record must have.
+    pub previous_pv_uid: Uid,
+    pub claim: Claim,
+}
+
+pub fn commit(
+    storage: &NodeStorage,
+    key: &VolumeKey,
+    pv_uid: Uid,
+    adoption: Option<Adoption>,
+) -> Result<proto::Volume, Error> {
+    with_volume(storage, key, |volume| {
+        let Some((folder, mut record)) = volume.read()? else {
+            remove_remains(volume)?;
+            return Err(Error::NoVolume);
+        };
+        if record.wiping {
+            return Err(Error::Wiping);
+        }
+        if record.pv_uid.as_ref() == Some(&pv_uid) {
+            // The call that wrote it may have died before its flush.
+            folder.sync().context("flush the record")?;
+        } else {
+            if let Some(owner) = record.pv_uid
+                && adoption.as_ref().is_none_or(|adoption| adoption.previous_pv_uid != owner)
+            {
+                return Err(Error::OtherOwner(owner));
+            }
+            record.pv_uid = Some(pv_uid);
+            if let Some(adoption) = &adoption {
+                record.claim = Some(adoption.claim.clone());
+            }
+            record.write(&folder).context("write the record")?;
+            tracing::info!(adopted = adoption.is_some(), "committed");
+        }
+        // It has a PersistentVolume now, whatever the last `Configure` said.
+        storage.set_not_idle(volume.id);
+        publish(volume, &folder, &record).context("make the volume's path")?;
+        Ok(update_inventory(volume, &record))
+    })
+}

@@ -1,0 +1,147 @@
+//! The steps that several operations share.
+
+use std::io;
+
+use berth_shared::{
+    layout::Layout,
+    proto::{self, VolumeState},
+};
+use strum::VariantArray;
+
+use crate::{
+    backend,
+    device::attached::AttachedDevice,
+    error::{Context, Error},
+    fs::Dir,
+    heartbeat,
+    pool::{owner, space::recorded_size},
+    volume::{
+        data_dir::{DATA, STAGED},
+        handle::VolumeHandle,
+        node_storage::{NodeStorage, VolumeKey},
+        record::Record,
+    },
+};
+
+/// The tracing span for work on a volume.
+pub fn span((pool, id): &VolumeKey) -> tracing::Span {
+    tracing::error_span!("volume", volume = %id, %pool)
+}
+
+/// Runs one operation on a volume, with the volume's lock held and its pool's identity checked.
+pub fn with_volume<T>(
+    storage: &NodeStorage,
+    key: &VolumeKey,
+    work: impl FnOnce(&VolumeHandle) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let _span = span(key).entered();
+    let (pool, id) = key;
+    let _lock = storage.locks.lock(pool, id)?;
+    let pool = storage.inventory.ready_pool(pool)?;
+    let volumes_dir = storage.open_volumes_dir(&pool)?;
+    // A call that has waited out a hang may no longer be wanted: its caller was told that it failed.
+    volumes_dir.wait_until_thawed();
+    if heartbeat::caller_has_left() {
+        return Err(Error::Busy("the call was given up before it could begin"));
+    }
+    let volume = VolumeHandle { storage, pool: &pool, volumes_dir: &volumes_dir, id };
+    let result = work(&volume);
+    if let Err(Error::Frozen(problem)) = &result {
+        storage.inventory.put(&pool.id, id, describe_frozen(&volume, problem.clone()));
+    }
+    result
+}
+
+/// Makes the volume's path appear, at the record's size. Returns the device that the path leads to, if it is one.
+pub fn publish(volume: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<Option<AttachedDevice>> {
+    let backend = backend::of(record);
+    backend.publish_in_pool(folder, record)?;
+    let device = backend.attach(volume, folder, record)?;
+    if let Some(device) = &device {
+        volume.storage.links.publish(volume.id, device)?;
+    }
+    Ok(device)
+}
+
+/// The volume as the protocol shows it.
+pub fn describe(volume: &VolumeHandle, record: &Record) -> proto::Volume {
+    let mut described = record.describe();
+    described.pool_id = volume.pool.id.to_string();
+    described.path = backend::of(record).path(volume, record);
+    if record.quota.is_some_and(|quota| !quota.is_enforced(volume.volumes_dir)) {
+        described.size_enforced = false;
+    }
+    described
+}
+
+/// A volume whose record cannot be used, so that its layout is unknown.
+pub fn describe_frozen(volume: &VolumeHandle, problem: String) -> proto::Volume {
+    let folder = volume.volumes_dir.child(volume.id.as_str()).ok().flatten();
+    proto::Volume {
+        id: volume.id.to_string(),
+        pool_id: volume.pool.id.to_string(),
+        path: match volume.pool.device() {
+            Some(_) => volume.storage.links.path(volume.id).display().to_string(),
+            None => format!("{}/{DATA}", volume.folder_path()),
+        },
+        state: VolumeState::Frozen.into(),
+        size_bytes: folder.as_ref().and_then(recorded_size).map_or(0, |size| size.0),
+        problem,
+        ..Default::default()
+    }
+}
+
+/// Puts the volume into the inventory as its record says, and returns that entry.
+pub fn update_inventory(volume: &VolumeHandle, record: &Record) -> proto::Volume {
+    let described = describe(volume, record);
+    volume.storage.inventory.put(&volume.pool.id, volume.id, described.clone());
+    described
+}
+
+/// Removes the folder of a volume that has no record. It cannot remove data, since what is staged never had a path.
+pub fn remove_folder(volume: &VolumeHandle) -> io::Result<()> {
+    if let Some(folder) = volume.volumes_dir.child(volume.id.as_str())? {
+        folder.remove_temporaries()?;
+        if let Some(staged) = folder.child(STAGED)? {
+            for layout in Layout::VARIANTS {
+                backend::of_layout(*layout).remove_staged_files(&staged)?;
+            }
+        }
+        folder.remove_dir(STAGED)?;
+        volume.volumes_dir.remove_dir(volume.id.as_str())?;
+    }
+    volume.volumes_dir.sync()
+}
+
+/// Takes a volume that has no record out of the inventory, which frees its space.
+pub fn remove_from_inventory(volume: &VolumeHandle) -> Result<(), Error> {
+    let usage = volume.pool_usage().context("read the free space")?;
+    volume.storage.inventory.remove(volume.pool, volume.id, usage);
+    if volume.pool.device().is_some() {
+        volume.storage.survey_needed.notify_one();
+    }
+    Ok(())
+}
+
+/// Removes what is left of a volume that has no record, on the disk and in the inventory.
+pub fn remove_remains(volume: &VolumeHandle) -> Result<(), Error> {
+    remove_folder(volume).context("remove the volume's folder")?;
+    remove_from_inventory(volume)
+}
+
+/// Fails if another node has taken over the pool since the last survey.
+pub fn check_pool_owner(volume: &VolumeHandle) -> io::Result<()> {
+    if !volume.pool.has_owner_link() {
+        return Ok(());
+    }
+    let pool_dir = volume.volumes_dir.parent()?;
+    let problem = if !owner::is_recorded(&pool_dir)? {
+        "the pool names no node yet: if this lasts, free some space on its disk".into()
+    } else if let Some(other) = owner::other_than(&pool_dir, &volume.storage.node)? {
+        owner::explain(&volume.pool.path, &other)
+    } else {
+        return Ok(());
+    };
+    volume.storage.survey_needed.notify_one();
+    Err(io::Error::other(problem))
+}

@@ -1,0 +1,178 @@
+//! `Import` and `Disown`: taking over another provisioner's volume where it is, and giving it back.
+
+use std::{io, path::Path};
+
+use berth_shared::{
+    ids::{PoolId, Uid},
+    layout::Layout,
+    proto::{self, PoolState},
+};
+
+use super::common::{remove_remains, span, update_inventory, with_volume};
+use crate::{
+    backend::imported::open_original_directory,
+    error::{Context, Error},
+    fs::Dir,
+    on_disk::{POOL_ID_FILE, VOLUMES_DIR, volumes_in},
+    pool::{import_mark, ready::ReadyPool},
+    volume::{
+        handle::VolumeHandle,
+        node_storage::{NodeStorage, VolumeKey},
+        record::Record,
+    },
+};
+
+fn require(holds: bool, otherwise: &str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::NotImportable(otherwise.into())) }
+}
+
+fn mark(dir: &Dir, record: &Record) -> Result<(), Error> {
+    let mark = import_mark::read(dir).context("read the directory's mark")?;
+    require(mark.is_none_or(|mark| mark == record.id), "another volume has that directory")?;
+    import_mark::set(dir, &record.id).context("mark the directory with an extended attribute")
+}
+
+/// Imports a directory in a pool, or a block device.
+pub fn import(storage: &NodeStorage, pool: PoolId, mut record: Record) -> Result<(), Error> {
+    // Checking for overlap and recording are one step.
+    let _lock = storage.locks.lock_imports(&pool)?;
+    with_volume(storage, &(pool, record.id.clone()), |volume| {
+        if let Some((_, recorded)) = volume.read()? {
+            // Under another UID it stays as it is, for an adoption.
+            let is_same = recorded.pv_uid == record.pv_uid || recorded.imported == record.imported;
+            require(is_same, "the pool has a volume of its name")?;
+            update_inventory(volume, &recorded);
+            return Ok(());
+        }
+        require(volume.pool.offered || volume.pool.cordoned, "no LocalStorage declares its pool")?;
+        if let Some(device) = volume.pool.device() {
+            require(volumes_in(volume.volumes_dir).context("list the volumes")?.is_empty(), "the device has a volume")?;
+            record.size_bytes = device.size;
+        } else {
+            mark(&find_directory(volume, record.imported.as_deref().unwrap_or_default())?, &record)?;
+        }
+        record.layout = volume.pool.layout;
+        record.write_in_new_folder(volume.volumes_dir).context("write the record")?;
+        tracing::info!("imported");
+        update_inventory(volume, &record);
+        Ok(())
+    })
+}
+
+/// Opens the directory at `path` within the pool, if it can become a volume.
+fn find_directory(volume: &VolumeHandle, path: &str) -> Result<Dir, Error> {
+    require(volume.pool.layout.properties().shares_filesystem, "its pool is not of the layout Directory")?;
+    let first = path.split('/').next().unwrap_or_default();
+    let is_pools_own = ["", VOLUMES_DIR, "lost+found"].contains(&first);
+    require(!is_pools_own, "it is the pool itself, or one of the pool's own folders")?;
+    let full_path = Path::new(&volume.pool.path).join(path);
+    let overlaps =
+        |other: &proto::Volume| full_path.starts_with(&other.path) || Path::new(&other.path).starts_with(&full_path);
+    require(volume.storage.inventory.committed(&volume.pool.id, overlaps).is_empty(), "it overlaps another volume")?;
+    let found = volume.open_pool_dir().and_then(|pool_dir| pool_dir.child(path));
+    let found = found.context("open it with no link or mount on the way")?;
+    found.ok_or_else(|| Error::NotImportable(format!("there is no directory {}", full_path.display())))
+}
+
+/// Imports a mounted disk. Its PersistentVolume already names it by the pool ID that the mark is about to give it.
+pub fn import_disk(storage: &NodeStorage, id: &PoolId, mut record: Record) -> Result<(), Error> {
+    let _span = span(&(id.clone(), record.id.clone())).entered();
+    let _lock = storage.locks.lock(id, &record.id)?;
+    record.layout = Layout::Dedicated;
+    let pool = storage.inventory.pools().into_iter().find(|pool| pool.id.as_ref() == Some(id));
+    let Some(pool) = pool.filter(|pool| pool.layout == record.layout && *id == PoolId::for_import(&record.id)) else {
+        return require(
+            false,
+            "no LocalStorage of the layout Dedicated declares its mount point. If it is a block device, undo the \
+             import and repeat it with --devices",
+        );
+    };
+    let path = pool.path;
+    if let Some(problem) = pool.problem
+        && problem.state == PoolState::Hung
+    {
+        return Err(Error::PoolUnusable { path, problem: problem.message });
+    }
+    let is_data_disk = is_mount_point_of_data_disk(storage, path.as_ref()).context("read the host's mounts")?;
+    require(is_data_disk, "no disk of its own is mounted there")?;
+    let top = storage.roots.open(&path).map_err(|problem| Error::NotImportable(problem.message))?;
+    let top = top.ok_or(Error::NoVolume)?;
+    // All that is on a marked disk is a tenant's, also what looks like a pool.
+    let is_marked = import_mark::read(&top).context("read the disk's mark")?.is_some();
+    let is_usable = is_marked || !is_pool_with_volumes(&top).context("read the disk")?;
+    require(is_usable, "the disk is a pool with volumes of Berth's")?;
+
+    let records = storage.import_records.ensure_folder(id).context("write the record")?;
+    record.write_in_new_folder(&records).context("write the record")?;
+    mark(&top, &record)?;
+    // A survey reads a pool only when it is new.
+    storage.inventory.put(id, &record.id, proto::Volume { pool_id: id.to_string(), path, ..record.describe() });
+    Ok(())
+}
+
+/// Whether something is mounted at `path` that holds neither the node's root nor the kubelet's folder.
+fn is_mount_point_of_data_disk(storage: &NodeStorage, path: &Path) -> io::Result<bool> {
+    let mounts = storage.host.mounts()?;
+    let Some(mount) = mounts.covering(path).filter(|mount| mount.point == path) else { return Ok(false) };
+    let holds = |folder: &Path| mounts.covering(folder).is_some_and(|system| mount.source.contains(&system.source));
+    Ok(!holds("/".as_ref()) && !holds(&storage.host.kubelet_dir))
+}
+
+fn is_pool_with_volumes(top: &Dir) -> io::Result<bool> {
+    if !top.has(POOL_ID_FILE)? {
+        return Ok(false);
+    }
+    let Some(volumes_dir) = top.child(VOLUMES_DIR)? else { return Ok(false) };
+    Ok(!volumes_in(&volumes_dir)?.is_empty())
+}
+
+/// Removes an imported volume's record and mark, and leaves its data.
+pub fn disown(storage: &NodeStorage, key: &VolumeKey, pv_uid: &Uid) -> Result<(), Error> {
+    let (pool, _) = key;
+    // A disk or device whose import was never recorded is not a ready pool, so `with_volume` would fail.
+    if pool.is_import() || pool.is_device() {
+        let records = if pool.is_import() { &storage.import_records } else { &storage.device_records };
+        if records.folder(pool).context("open the records")?.is_none() {
+            return Ok(());
+        }
+    }
+    with_volume(storage, key, |volume| {
+        let Some((folder, record)) = volume.read()? else { return remove_remains(volume) };
+        if record.wiping {
+            return Err(Error::Wiping);
+        }
+        if let Some(owner) = &record.pv_uid
+            && owner != pv_uid
+        {
+            return Err(Error::OtherOwner(owner.clone()));
+        }
+        // A device's record can have been restored from its PersistentVolume, and then does not show the import.
+        if record.imported.is_none() && volume.pool.device().is_none() {
+            return Err(Error::Invalid("the volume was not imported"));
+        }
+        unmark_directory(volume, &record).context("drop the record")?;
+        Record::remove_without_wipe(&folder).context("drop the record")?;
+        remove_remains(volume)
+    })
+}
+
+fn unmark_directory(volume: &VolumeHandle, record: &Record) -> io::Result<()> {
+    match open_original_directory(volume, record)? {
+        Some(dir) if import_mark::read(&dir)?.as_ref() == Some(volume.id) => import_mark::remove(&dir),
+        _ => Ok(()),
+    }
+}
+
+/// Unmarks an imported disk if its volume is gone. The caller has seen that no PersistentVolume names it.
+pub fn unmark_disk(storage: &NodeStorage, pool: &ReadyPool) -> Result<(), Error> {
+    let Some(folder) = storage.import_records.folder(&pool.id).context("open the disk's records")? else {
+        return Ok(());
+    };
+    if !folder.is_empty().context("list the disk's records")? {
+        return Ok(());
+    }
+    import_mark::remove(&storage.open_pool_dir(pool)?).context("unmark the disk")?;
+    storage.import_records.remove_folder(&pool.id).context("remove the disk's records")?;
+    storage.survey_needed.notify_one();
+    Ok(())
+}

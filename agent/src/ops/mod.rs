@@ -1,0 +1,12 @@
+//! The operations on volumes: one for each changing gRPC call, and reading volumes back after a restart.
+//!
+//! They are the same for all layouts, and leave the rest to a backend. Each blocks, and runs to its end whether or not
+//! its caller stays.
+
+pub mod clean;
+pub mod commit;
+mod common;
+pub mod expand;
+pub mod import;
+pub mod prepare;
+pub mod recover;

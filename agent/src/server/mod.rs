@@ -1,5 +1,0 @@
-//! The gRPC endpoints.
-
-pub mod listeners;
-mod requests;
-pub mod service;

@@ -1,0 +1,6 @@
+//! Requests to the API server, and through it to the agents.
+
+pub mod agent;
+pub mod destructive_request;
+pub mod kubernetes;
+pub mod node_annotations;

@@ -1,0 +1,175 @@
+//! `adopt`: bind an orphan, or a retained, restored or moved volume, to a claim.
+
+use anyhow::{Context, ensure};
+use berth_api::names::ADOPT_PREFIX;
+use berth_core::state::identity;
+use berth_shared::{bytes::Bytes, ids::VolumeId};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use kube::api::PostParams;
+use serde_json::json;
+
+use crate::{
+    clients::{
+        kubernetes::{Cluster, get},
+        node_annotations,
+    },
+    confirm, lookup,
+    options::{AdoptOptions, NodeFilter},
+    outcome::Outcome,
+    output,
+    rows::volume::{VolumeRow, VolumeState},
+    view::ClusterView,
+};
+
+pub async fn run(cluster: &Cluster, options: &AdoptOptions) -> anyhow::Result<Outcome> {
+    let view = ClusterView::load(cluster, &NodeFilter::ALL).await?;
+    let volume = find_volume(cluster, &view, options)?;
+    bind(cluster, &view, &volume, options).await?;
+    Ok(Outcome::Success)
+}
+
+/// Finds a volume by its name, or else by the name of the claim that it had.
+/// The row has the node where the data is now.
+pub fn find_volume(cluster: &Cluster, view: &ClusterView, options: &AdoptOptions) -> anyhow::Result<VolumeRow> {
+    let name = options.volume.trim_start_matches("pv/");
+    let mut rows = VolumeRow::all(view);
+    let is_named = |row: &VolumeRow| row.name == name || row.id == VolumeId::for_pv(name).as_str();
+    if rows.iter().any(is_named) {
+        rows.retain(is_named);
+    } else {
+        rows.retain(|row| row.namespace == cluster.namespace() && row.claim == name && row.state != VolumeState::Bound);
+    }
+    if let [only] = rows.as_slice() {
+        ensure!(only.state != VolumeState::Wiping, "it is too late: the volume is being wiped");
+    }
+
+    let mut candidates = Vec::new();
+    for row in rows.into_iter().filter(|row| row.state != VolumeState::Wiping) {
+        let has_record = !row.token.is_empty();
+        candidates.extend(if has_record { Some(row) } else { find_moved_device(view, row, &options.filter) });
+    }
+    candidates.retain(|row| options.filter.includes(&row.node));
+    lookup::single_volume(view, candidates, &format!("a volume {name}"))
+}
+
+/// A device that was moved to another node has no record there. Its agent reports a token for its content instead.
+fn find_moved_device(view: &ClusterView, row: VolumeRow, filter: &NodeFilter) -> Option<VolumeRow> {
+    for (node, pool) in view.pools() {
+        if pool.id != row.pool_id || !filter.includes(node) {
+            continue;
+        }
+        // Where other disks have the same ID, only the admin can say which node has this one.
+        let is_ambiguous = *node != row.node && filter.node.is_none() && identity::is_node_local(&view.state, pool);
+        if let Some(device) = &pool.device
+            && !device.adopt_token.is_empty()
+            && !is_ambiguous
+        {
+            return Some(VolumeRow { node: node.clone(), token: device.adopt_token.clone(), ..row });
+        }
+    }
+    None
+}
+
+/// Asks the controller to give the volume a new PV for the claim, and waits for that.
+pub async fn bind(
+    cluster: &Cluster,
+    view: &ClusterView,
+    volume: &VolumeRow,
+    options: &AdoptOptions,
+) -> anyhow::Result<()> {
+    let id: VolumeId = volume.id.parse()?;
+    let pv = view.state.pvs.get(&id);
+    let (namespace, name) = match &options.claim {
+        Some(claim) => (cluster.namespace(), claim.as_str()),
+        None => (volume.namespace.as_str(), volume.claim.as_str()),
+    };
+    ensure!(!name.is_empty(), "the volume has had no claim: name one");
+    if let Some(pv) = pv
+        && let Some(bound_claim) = view.state.bound_claim(pv)
+    {
+        let owner = &bound_claim.reference;
+        ensure!(
+            owner.namespace == namespace && owner.name == name,
+            "the claim {}/{} has it",
+            owner.namespace,
+            owner.name
+        );
+        if pv.uid.as_str() == volume.token && pv.node() == Some(&volume.node) {
+            return output::print_line(format!("{} is bound to {namespace}/{name} already.", volume.name));
+        }
+    }
+    let claim = view.state.claims.named(namespace, name);
+    ensure!(
+        options.reserve || claim.is_none_or(|claim| claim.may_use(&id)),
+        "the claim {namespace}/{name} has another volume: name a new claim, or give --reserve and then delete that one"
+    );
+    output::print_line(format!(
+        "{} ({}) on node {} goes to the claim {namespace}/{name}, with the policy Retain.",
+        volume.name,
+        Bytes(volume.size_bytes),
+        volume.node
+    ))?;
+    if !confirm::unless_dry_run(options.change) {
+        return Ok(());
+    }
+
+    // Retain stops a wipe that is due, even if the controller has yet to see the request.
+    if let Some(pv) = pv {
+        let change = json!({
+            "metadata": {"resourceVersion": pv.resource_version},
+            "spec": {"persistentVolumeReclaimPolicy": "Retain"},
+        });
+        cluster.patch::<PersistentVolume>(pv.name(), change).await?;
+    }
+    if claim.is_none() && !options.reserve {
+        let claims = cluster.namespaced_api::<PersistentVolumeClaim>(namespace);
+        let new_claim = new_claim(view, volume, name)?;
+        claims.create(&PostParams::default(), &new_claim.into()).await.context("cannot create the claim")?;
+    }
+
+    let key = format!("{ADOPT_PREFIX}{id}");
+    node_annotations::set(cluster, &volume.node, &key, Some(&format!("{namespace}/{name}@{}", volume.token))).await?;
+    let has_new_pv_uid = async || {
+        let inventory = view.fetch_inventory(cluster, &volume.node).await?;
+        Ok(inventory.volumes.iter().any(|reported| reported.id == volume.id && reported.pv_uid != volume.token))
+    };
+    cluster.wait_until("the volume is adopted", has_new_pv_uid).await?;
+    node_annotations::set(cluster, &volume.node, &key, None).await?;
+    if options.reserve {
+        return output::print_line("It is reserved, and binds once the claim exists and has no other volume.");
+    }
+
+    let pv_name = wait_until_bound(cluster, namespace, name).await?;
+    ensure!(
+        VolumeId::for_pv(&pv_name) == id,
+        "the claim took {pv_name} meanwhile: delete it, and the next of its name gets {id}"
+    );
+    output::print_line("The claim is bound.")
+}
+
+/// A claim that can bind only to this volume.
+fn new_claim(view: &ClusterView, volume: &VolumeRow, name: &str) -> anyhow::Result<PersistentVolumeClaim> {
+    let pool = view.pools().find(|(node, pool)| **node == volume.node && pool.id == volume.pool_id);
+    let storage = pool.and_then(|(_, pool)| view.state.storages.get(&pool.storage));
+    let storage = storage.context("no LocalStorage declares the volume's pool: add it to one")?;
+    let spec = json!({
+        "storageClassName": storage.class_name(),
+        "volumeName": volume.id,
+        "volumeMode": if volume.block { "Block" } else { "Filesystem" },
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": Bytes(volume.size_bytes).to_quantity()}},
+    });
+    Ok(serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}))?)
+}
+
+/// Returns the name of the PV that the claim is bound to.
+async fn wait_until_bound(cluster: &Cluster, namespace: &str, name: &str) -> anyhow::Result<String> {
+    let claims = cluster.namespaced_api::<PersistentVolumeClaim>(namespace);
+    let bound_pv_name = async || {
+        let claim = get(&claims, name).await?;
+        let is_bound = claim.status.and_then(|status| status.phase).as_deref() == Some("Bound");
+        let pv_name = claim.spec.and_then(|spec| spec.volume_name).unwrap_or_default();
+        Ok(is_bound.then_some(pv_name))
+    };
+    cluster.wait_for("the claim is bound", bound_pv_name).await
+}

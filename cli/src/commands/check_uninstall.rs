@@ -1,0 +1,91 @@
+//! `check-uninstall`: list the work that only Berth can finish. Uninstalling itself destroys no data.
+
+use berth_api::names;
+use berth_core::objects::{Phase, Pv, PvReclaimPolicy};
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+use kube::{ResourceExt, api::ListParams};
+use serde_json::json;
+
+use crate::{
+    clients::kubernetes::Cluster,
+    options::NodeFilter,
+    outcome::Outcome,
+    output,
+    rows::{
+        check::{self, CheckRow},
+        volume::{VolumeRow, VolumeState},
+    },
+    view::ClusterView,
+};
+
+pub async fn run(cluster: &Cluster) -> anyhow::Result<Outcome> {
+    let view = ClusterView::load(cluster, &NodeFilter::ALL).await?;
+    let mut checks = Vec::new();
+    for (node, why) in &view.unreachable_agents {
+        checks.push(CheckRow::problem("Agent", node, why));
+    }
+    checks.extend(view.state.pvs.values().map(check_pv));
+    for volume in VolumeRow::all(&view) {
+        if volume.id.parse().is_ok_and(|id| !view.state.pvs.contains_key(&id)) {
+            checks.push(check_volume_without_pv(&volume));
+        }
+    }
+    for name in scaled_down_workloads(cluster).await? {
+        checks.push(CheckRow::problem(
+            "Expansion",
+            name,
+            "it is scaled down to grow a volume, and would stay so: wait",
+        ));
+    }
+    checks.sort_by(|a, b| a.subject.cmp(&b.subject));
+
+    let outcome = check::outcome(&checks);
+    if !output::print_if_json_or_yaml(cluster.options.output, &json!({"checks": checks}))? {
+        check::print(cluster.options.output, &checks)?;
+        if outcome == Outcome::Success {
+            output::print_line("Berth can be uninstalled. That destroys no data.")?;
+        }
+    }
+    Ok(outcome)
+}
+
+fn check_pv(pv: &Pv) -> CheckRow {
+    let name = pv.name();
+    let is_bound = pv.phase == Phase::Bound;
+    let is_kept = pv.keep || pv.kept_by_claim;
+    let awaits_wipe = !is_bound && pv.claim.is_some() && pv.reclaim_policy == PvReclaimPolicy::Delete && !is_kept;
+    // The agent makes a volume's link to its device anew after each boot.
+    // A PV with another name was imported, and has its old path.
+    let needs_agent_link = pv.layout_properties().volume_is_device && pv.other_name.is_none();
+    if awaits_wipe {
+        CheckRow::problem("Wipe", name, "it is released and would stay unwiped: wait for its wipe")
+    } else if pv.import.is_some() {
+        CheckRow::problem("Import", name, "its import is unfinished: repeat or undo it")
+    } else if pv.damage.is_some() {
+        CheckRow::problem("Volume", name, "it cannot be read whole: see kubectl berth status")
+    } else if is_bound && needs_agent_link {
+        let message = "it cannot be mounted after a reboot without the agent: move its data, or reinstall first";
+        CheckRow::problem("Link", name, message)
+    } else {
+        CheckRow::note("Volume", name, "it stays usable; without Berth it is never wiped, and its finalizer stays")
+    }
+}
+
+fn check_volume_without_pv(volume: &VolumeRow) -> CheckRow {
+    match volume.state {
+        VolumeState::Orphan | VolumeState::Committed => {
+            CheckRow::note("Orphan", &volume.id, format!("its data stays on node {}", volume.node))
+        }
+        _ => CheckRow::problem("Wipe", &volume.id, "Berth is still making or wiping it: wait"),
+    }
+}
+
+/// The names of the Deployments and StatefulSets that Berth has scaled down for an offline expansion.
+async fn scaled_down_workloads(cluster: &Cluster) -> anyhow::Result<Vec<String>> {
+    let scaled_down = ListParams::default().labels(names::SCALED_DOWN);
+    let (deployments, stateful_sets) = tokio::try_join!(
+        cluster.list_map::<Deployment, _>(scaled_down.clone(), |workload| workload.name_any()),
+        cluster.list_map::<StatefulSet, _>(scaled_down, |workload| workload.name_any()),
+    )?;
+    Ok([deployments, stateful_sets].concat())
+}

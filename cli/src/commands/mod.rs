@@ -1,0 +1,53 @@
+//! One file for each command. A command that changes something writes the annotations that an admin could write by
+//! hand, and then waits for the controller and the agent to act on them.
+
+mod adopt;
+mod check_uninstall;
+mod completion;
+mod cordon;
+mod devices;
+mod enrol;
+mod forget;
+mod hold;
+mod import;
+mod orphans;
+mod pools;
+mod purge;
+mod status;
+mod uncordon;
+mod undelete;
+mod volumes;
+mod why;
+mod wipes;
+
+use crate::{
+    clients::kubernetes::Cluster,
+    options::{Command, Options},
+    outcome::Outcome,
+};
+
+pub async fn run(Options { global, command }: Options) -> anyhow::Result<Outcome> {
+    // `completion` and `import --offline` work without a cluster.
+    let connect = async || Cluster::connect(global.clone()).await;
+    match command {
+        Command::Status => status::run(&connect().await?).await,
+        Command::Pools(filter) => pools::run(&connect().await?, &filter).await,
+        Command::Devices(filter) => devices::run(&connect().await?, &filter).await,
+        Command::Volumes(filter) => volumes::run(&connect().await?, &filter).await,
+        Command::Orphans(filter) => orphans::run(&connect().await?, &filter).await,
+        Command::Wipes { filter, watch } => wipes::run(&connect().await?, &filter, watch).await,
+        Command::Why { claim } => why::run(&connect().await?, &claim).await,
+        Command::Adopt(options) => adopt::run(&connect().await?, &options).await,
+        Command::Undelete(options) => undelete::run(&connect().await?, &options).await,
+        Command::Purge { volume, filter, change } => purge::run(&connect().await?, &volume, &filter, change).await,
+        Command::Enrol(options) => enrol::run(&connect().await?, &options).await,
+        Command::Cordon(options) => cordon::run(&connect().await?, &options).await,
+        Command::Uncordon(options) => uncordon::run(&connect().await?, &options).await,
+        Command::Hold { node, release: false, change } => hold::run(&connect().await?, &node, change).await,
+        Command::Hold { node, release: true, change } => hold::release(&connect().await?, &node, change).await,
+        Command::Forget { node, disk, change } => forget::run(&connect().await?, &node, disk.as_deref(), change).await,
+        Command::CheckUninstall => check_uninstall::run(&connect().await?).await,
+        Command::Import(options) => import::run(global, &options).await,
+        Command::Completion { shell } => completion::run(shell),
+    }
+}

@@ -1,0 +1,23 @@
+//! `undelete`: adopt a released volume that has not been wiped yet.
+
+use anyhow::ensure;
+use berth_core::objects::Phase;
+use berth_shared::ids::VolumeId;
+
+use super::adopt;
+use crate::{
+    clients::kubernetes::Cluster,
+    options::{AdoptOptions, NodeFilter},
+    outcome::Outcome,
+    view::ClusterView,
+};
+
+pub async fn run(cluster: &Cluster, options: &AdoptOptions) -> anyhow::Result<Outcome> {
+    let view = ClusterView::load(cluster, &NodeFilter::ALL).await?;
+    let volume = adopt::find_volume(cluster, &view, options)?;
+    let id: VolumeId = volume.id.parse()?;
+    let is_released = view.state.pvs.get(&id).is_some_and(|pv| pv.phase != Phase::Bound);
+    ensure!(is_released, "{} is not released: see kubectl berth adopt", volume.name);
+    adopt::bind(cluster, &view, &volume, options).await?;
+    Ok(Outcome::Success)
+}

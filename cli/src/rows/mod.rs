@@ -1,0 +1,5 @@
+//! The rows of the tables that several commands print.
+
+pub mod check;
+pub mod pool;
+pub mod volume;

@@ -1,0 +1,178 @@
+//! A volume: what its PV says, joined with what its agent reports.
+
+use std::collections::HashMap;
+
+use berth_core::{
+    objects::{AgentVolume, Phase, Pv},
+    state::loss,
+};
+use berth_shared::proto::{self, Volume};
+use serde::Serialize;
+
+use crate::{
+    output::{Cell, Row},
+    view::ClusterView,
+};
+
+/// The variants' names are shown in the tables and in the JSON.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub enum VolumeState {
+    // The states of an agent's record.
+    #[default]
+    Unspecified,
+    Prepared,
+    Committed,
+    Wiping,
+    Frozen,
+    // The phases of a PV.
+    Available,
+    Bound,
+    Released,
+    Failed,
+    /// It holds data and has no PV.
+    Orphan,
+    /// Its node or its disk is gone.
+    Lost,
+    /// Its PV is damaged.
+    Unreadable,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeRow {
+    /// The PV's name, or the volume's ID if it has no PV.
+    pub name: String,
+    pub id: String,
+    pub namespace: String,
+    pub claim: String,
+    pub node: String,
+    pub state: VolumeState,
+    pub size_bytes: u64,
+    pub used_bytes: Option<u64>,
+    /// `None` while no agent reports the volume.
+    pub size_enforced: Option<bool>,
+    pub layout: String,
+    pub pool_id: String,
+    pub path: String,
+    pub problem: String,
+    /// The PV UID in the agent's record. A request to adopt or purge the volume must quote it.
+    pub token: String,
+    #[serde(skip)]
+    pub block: bool,
+}
+
+impl VolumeRow {
+    /// A row for each PV, and for each volume that has no PV, sorted by claim.
+    pub fn all(view: &ClusterView) -> Vec<Self> {
+        let mut reported = HashMap::new();
+        for (node, volume) in view.volumes() {
+            let key = (node.as_str(), volume.pool_id.as_str(), volume.id.as_str());
+            reported.insert(key, Self::from_agent(view, node, volume));
+        }
+        let mut rows = Vec::new();
+        for (id, pv) in view.state.pvs.iter() {
+            // A PV whose location is damaged is joined with any volume of its ID.
+            let any_location = view.state.agents.volumes(id).first().map(|volume| &volume.location);
+            let location = pv.location().or(any_location);
+            let row = location.and_then(|at| reported.remove(&(at.node.as_str(), at.pool.as_str(), id.as_str())));
+            rows.push(Self::from_pv(view, pv, row.unwrap_or_default()));
+        }
+        rows.extend(reported.into_values());
+        rows.sort_by(|a, b| (&a.namespace, &a.claim, &a.name).cmp(&(&b.namespace, &b.claim, &b.name)));
+        rows
+    }
+
+    pub fn is_orphan(&self) -> bool {
+        self.state == VolumeState::Orphan
+    }
+
+    fn from_agent(view: &ClusterView, node: &str, volume: &Volume) -> Self {
+        let is_this_one =
+            |other: &AgentVolume| other.location.node == node && other.location.pool.as_str() == volume.pool_id;
+        let is_orphan = volume.id.parse().is_ok_and(|id| view.state.orphaned_volumes(&id).any(is_this_one));
+        let claim = volume.claim.clone().unwrap_or_default();
+        Self {
+            name: volume.id.clone(),
+            id: volume.id.clone(),
+            namespace: claim.namespace,
+            claim: claim.name,
+            node: node.into(),
+            state: match volume.state() {
+                proto::VolumeState::Unspecified => VolumeState::Unspecified,
+                proto::VolumeState::Prepared => VolumeState::Prepared,
+                proto::VolumeState::Committed if is_orphan => VolumeState::Orphan,
+                proto::VolumeState::Committed => VolumeState::Committed,
+                proto::VolumeState::Wiping => VolumeState::Wiping,
+                proto::VolumeState::Frozen => VolumeState::Frozen,
+            },
+            size_bytes: volume.size_bytes,
+            used_bytes: volume.used_bytes,
+            size_enforced: Some(volume.size_enforced),
+            layout: format!("{:?}", volume.layout()),
+            pool_id: volume.pool_id.clone(),
+            path: volume.path.clone(),
+            problem: volume.problem.clone(),
+            token: volume.pv_uid.clone(),
+            block: volume.block,
+        }
+    }
+
+    /// `reported` is the row of the agent's volume, or an empty row if no agent reports it.
+    fn from_pv(view: &ClusterView, pv: &Pv, reported: Self) -> Self {
+        let (namespace, claim) = match &pv.claim {
+            Some(claim) => (claim.namespace.clone(), claim.name.clone()),
+            None => pv.reserved_for.clone().unwrap_or_default(),
+        };
+        Self {
+            name: pv.name().into(),
+            id: pv.id.to_string(),
+            namespace,
+            claim,
+            node: pv.location().map_or(reported.node, |location| location.node.clone()),
+            pool_id: pv.location().map_or(reported.pool_id, |location| location.pool.to_string()),
+            state: state_of_pv(view, pv, reported.state),
+            size_bytes: pv.size.0,
+            layout: pv.layout.map(|layout| layout.to_string()).unwrap_or_default(),
+            problem: view.why_waiting(&pv.id).map_or(reported.problem, |event| event.message),
+            block: pv.block,
+            ..reported
+        }
+    }
+}
+
+fn state_of_pv(view: &ClusterView, pv: &Pv, reported: VolumeState) -> VolumeState {
+    if loss::of(&view.state, pv).is_some() {
+        return VolumeState::Lost;
+    }
+    if matches!(reported, VolumeState::Wiping | VolumeState::Frozen) {
+        return reported;
+    }
+    if pv.damage.is_some() {
+        return VolumeState::Unreadable;
+    }
+    match pv.phase {
+        Phase::Bound => VolumeState::Bound,
+        Phase::Released => VolumeState::Released,
+        Phase::Failed => VolumeState::Failed,
+        Phase::Other => VolumeState::Available,
+    }
+}
+
+impl Row for VolumeRow {
+    fn cells(&self) -> Vec<(&'static str, Cell)> {
+        let is_over_size = self.used_bytes.is_some_and(|used| used > self.size_bytes);
+        vec![
+            ("NAMESPACE", Cell::text(&self.namespace)),
+            ("CLAIM", Cell::text(&self.claim)),
+            ("NODE", Cell::text(&self.node)),
+            ("STATE", Cell::text(format!("{:?}", self.state)).red_if(!self.problem.is_empty())),
+            ("SIZE", Cell::size(self.size_bytes)),
+            ("USED", Cell::size(self.used_bytes).red_if(is_over_size)),
+            ("ENFORCED", self.size_enforced.map_or_else(Cell::empty, Cell::yes_or_no)),
+            ("VOLUME", Cell::text(&self.name)),
+            ("+LAYOUT", Cell::text(&self.layout)),
+            ("+PATH", Cell::text(&self.path)),
+            ("+PROBLEM", Cell::text(&self.problem)),
+        ]
+    }
+}

@@ -1,0 +1,19 @@
+//! Berth's Kubernetes API: the `LocalStorage` resource, and the names that Berth reads and writes on other objects.
+
+mod cleanup;
+pub mod decode;
+mod duration;
+#[cfg(feature = "client")]
+pub mod list;
+mod lost_nodes;
+pub mod names;
+mod placement;
+mod spec;
+mod status;
+
+pub use berth_shared::layout::Layout;
+pub use cleanup::*;
+pub use lost_nodes::*;
+pub use placement::*;
+pub use spec::*;
+pub use status::*;

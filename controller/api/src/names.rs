@@ -1,0 +1,116 @@
+//! Annotations, labels and other names that are part of Berth's contract.
+
+/// The provisioner of Berth's StorageClasses.
+pub const PROVISIONER: &str = "local.berth.dev";
+/// Holds a PersistentVolume until its data is wiped or known to be kept.
+pub const FINALIZER: &str = "storage.berth.dev/volume";
+
+/// On a PersistentVolume or StorageClass: the name of its LocalStorage.
+pub const STORAGE: &str = "storage.berth.dev/storage";
+/// On a PersistentVolume: the name of its node.
+pub const NODE: &str = "storage.berth.dev/node";
+/// On a PersistentVolume: the ID of its pool or device.
+pub const POOL_ID: &str = "storage.berth.dev/pool-id";
+/// On a PersistentVolume: the path of its pool, or the link that its device was found by.
+pub const POOL_PATH: &str = "storage.berth.dev/pool-path";
+/// On a PersistentVolume: its layout.
+pub const LAYOUT: &str = "storage.berth.dev/layout";
+/// On a PersistentVolume: whether a writer is stopped at its size.
+pub const SIZE_ENFORCED: &str = "storage.berth.dev/size-enforced";
+/// On a PersistentVolume: its LocalStorage's `cleanup` as JSON, for when that is gone.
+pub const CLEANUP: &str = "storage.berth.dev/cleanup";
+/// On a device's PersistentVolume: every identifier that the device shows, as JSON, for a node that has lost its records.
+pub const DEVICE_IDENTIFIERS: &str = "storage.berth.dev/device-identifiers";
+/// On a Node: the tokens, separated by commas, of used devices to wipe and offer.
+pub const ENROL: &str = "storage.berth.dev/enrol";
+/// On a Node: the IDs or paths, separated by commas, of the pools and devices that take no new volumes.
+pub const CORDON: &str = "storage.berth.dev/cordon";
+/// On a Node: nothing of it is given up as lost. It outlives the Node; `false` ends it.
+pub const HOLD: &str = "storage.berth.dev/hold";
+/// On a Node, before a volume's ID: `NAMESPACE/CLAIM@TOKEN` binds that volume to that claim.
+pub const ADOPT_PREFIX: &str = "adopt.storage.berth.dev/";
+/// On a Node, before an orphan's ID: its token wipes it.
+pub const PURGE_PREFIX: &str = "purge.storage.berth.dev/";
+/// On a PersistentVolume that an adoption made: the token that it used.
+pub const ADOPTED_FROM: &str = "storage.berth.dev/adopted-from";
+/// On a PersistentVolume: its own UID gives it up. Its claim, their pods and itself are deleted, and nothing is wiped.
+pub const ABANDONED: &str = "storage.berth.dev/abandoned";
+/// On a PersistentVolume from another provisioner: how far its import is, as one of [`import`].
+pub const IMPORT: &str = "storage.berth.dev/import";
+/// On an imported PersistentVolume or LocalStorage: what an import has replaced, as JSON, for undoing it.
+pub const IMPORTED_FROM: &str = "storage.berth.dev/imported-from";
+/// On the CA's Secret: replace the CA now.
+pub const ROTATE: &str = "storage.berth.dev/rotate";
+/// The label of what the controller makes in its own namespace.
+pub const PART_OF: (&str, &str) = ("app.kubernetes.io/part-of", "berth");
+/// On a Deployment or StatefulSet: `true` lets Berth scale it down to grow a filesystem.
+pub const OFFLINE_EXPANSION: &str = "storage.berth.dev/offline-expansion";
+/// On a workload that Berth has scaled down: as a label `true`, and as an annotation the count to restore, in JSON.
+pub const SCALED_DOWN: &str = "storage.berth.dev/scaled-down";
+/// An older name of [`SCALED_DOWN`].
+pub const PAUSE: &str = SCALED_DOWN;
+/// Before a volume's ID, the name of the Job that wipes it.
+pub const WIPE_JOB_PREFIX: &str = "berth-wipe-";
+/// The label of the Jobs that wipe devices, and of their pods.
+pub const WIPE_JOB_LABEL: (&str, &str) = ("app.kubernetes.io/name", "berth-wipe");
+/// On a claim or PersistentVolume: never wipe the data.
+pub const KEEP: &str = "storage.berth.dev/keep";
+/// On a PersistentVolume: the UID of the claim that has [`KEEP`], so that this outlives the claim.
+pub const KEPT_BY_CLAIM: &str = "storage.berth.dev/kept-by-claim";
+
+/// On a claim, as a label: the name of its group.
+pub const GROUP: &str = "storage.berth.dev/group";
+/// On a PersistentVolume, as a label: a hash of the group that its claim was in when it was placed.
+pub const GROUP_ID: &str = "storage.berth.dev/group-id";
+/// On a claim: `Required` keeps it apart from its group, whatever its LocalStorage says.
+pub const ANTI_AFFINITY: &str = "storage.berth.dev/anti-affinity";
+
+/// An older name of [`node_records`].
+pub use node_records as ledger;
+
+/// The ConfigMap in Berth's namespace that outlives Nodes, and the prefixes of its keys.
+pub mod node_records {
+    pub const NAME: &str = "berth-nodes";
+    /// Before a node under a maintenance hold.
+    pub const HOLD: &str = "hold.";
+    /// Before a node whose claims Berth has deleted. The value is when it last did.
+    pub const LOST: &str = "lost.";
+    /// Before a group of which Berth has deleted a claim. The value is when it last did.
+    pub const GROUP: &str = "group.";
+
+    /// Before the ID of a pool or device that two nodes have shown for different disks.
+    pub const NODE_LOCAL: &str = "node-local.";
+    /// Before a volume's ID, a dot and a node: the purge that its Node asks for has lapsed.
+    pub const LAPSED: &str = "lapsed.";
+
+    /// The prefix and the name, cut to the length that a key may have.
+    pub fn key(prefix: &str, name: &str) -> String {
+        prefix.chars().chain(name.chars()).take(253).collect()
+    }
+}
+
+/// The values of [`IMPORT`]. The controller answers an admin's `Wanted` with `Done`, and `Unwanted` with `Undone`.
+pub mod import {
+    pub const WANTED: &str = "Wanted";
+    pub const DONE: &str = "Done";
+    pub const UNWANTED: &str = "Unwanted";
+    pub const UNDONE: &str = "Undone";
+}
+
+/// Names that ArangoDB's operator puts on claims.
+pub mod arango {
+    pub const GROUP_LABELS: [&str; 2] = ["arango_deployment", "role"];
+    pub const ENFORCE_ANTI_AFFINITY: &str = "database.arangodb.com/enforce-anti-affinity";
+}
+
+/// Names that Kubernetes defines.
+pub mod k8s {
+    pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+    pub const STORAGE_PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
+    pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+    pub const BETA_STORAGE_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
+    pub const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
+    pub const CSI_DRIVER: &str = "csi.storage.k8s.io/drivername";
+    pub const PV_PROTECTION: &str = "kubernetes.io/pv-protection";
+    pub const HOSTNAME: &str = "kubernetes.io/hostname";
+}

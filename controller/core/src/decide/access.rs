@@ -1,0 +1,92 @@
+//! Whether a PV's volume can be reached, and is really that PV's. Commit, expansion and the wipe all ask this first.
+
+use berth_api::names;
+use berth_shared::{
+    proto::{self, VolumeState},
+    safeguards::Safeguard,
+};
+
+use super::{
+    retain,
+    volume::{Stage, Volume},
+};
+use crate::{
+    objects::{AgentVolume, PoolLocation, Pv},
+    state::{ClusterState, identity},
+};
+
+pub const UNKNOWN_LAYOUT: &str = "it has a layout that this controller does not know: upgrade the controller";
+
+/// The PV, if its volume should be usable: it is active, or released and retained.
+pub fn served_pv<'a>(volume: &Volume<'a>) -> Option<&'a Pv> {
+    match volume.stage()? {
+        Stage::Active => volume.pv(),
+        Stage::Released if retain::keeps_data(volume) => volume.pv(),
+        _ => None,
+    }
+}
+
+/// The cause and the remedy, if a pod cannot use the volume or its record names another PV.
+pub fn why_unusable(volume: &Volume, pv: &Pv) -> Option<String> {
+    let state = volume.state;
+    let Some(location) = pv.location() else { return Some(restore_location_annotations()) };
+    let pool = match state.agents.ready_pool(location) {
+        Ok(pool) => pool,
+        Err(why) if volume.on_agent().is_some_and(AgentVolume::is_prepared) => {
+            return Some(format!("the volume has no path yet: {why}"));
+        }
+        // A volume that has its path needs no agent.
+        Err(_) if state.nodes.contains_key(&location.node) && state.agents.connected(&location.node).is_err() => {
+            return None;
+        }
+        Err(why) => return Some(add_hint_if_moved(state, pv, why)),
+    };
+    match volume.on_agent() {
+        Some(on_agent) => check_record(pv, on_agent).err(),
+        None => Some(format!(
+            "the volume is not in pool {} on node {}: restore its folder, or delete the claim",
+            pool.path, location.node
+        )),
+    }
+}
+
+/// The volume's location, if its pool is ready and its record names no other PV. Otherwise the cause and the remedy.
+pub fn check_access<'a>(volume: &Volume, pv: &'a Pv) -> Result<&'a PoolLocation, String> {
+    let location = pv.location().ok_or_else(restore_location_annotations)?;
+    volume.state.agents.ready_pool(location).map_err(|why| add_hint_if_moved(volume.state, pv, why))?;
+    if let Some(on_agent) = volume.on_agent() {
+        check_record(pv, on_agent)?;
+    }
+    Ok(location)
+}
+
+/// Fails if the volume's record cannot be read, or is another PV's.
+fn check_record(pv: &Pv, on_agent: &AgentVolume) -> Result<(), String> {
+    if matches!(on_agent.state, VolumeState::Frozen | VolumeState::Unspecified) {
+        return Err(format!("it is frozen: {}", on_agent.problem));
+    }
+    if on_agent.layout == proto::Layout::Unspecified {
+        return Err(UNKNOWN_LAYOUT.into());
+    }
+    match &on_agent.pv_uid {
+        Some(owner) if *owner != pv.uid && Safeguard::PvUid.is_on() => Err(format!(
+            "it was made for a PersistentVolume with UID {owner}, and this one may come from a backup. Berth will \
+             not wipe or grow it until it is adopted: run kubectl berth adopt {}",
+            pv.id
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn add_hint_if_moved(state: &ClusterState, pv: &Pv, why: String) -> String {
+    match identity::moved_to(state, pv) {
+        Some(node) => {
+            format!("{why}. Node {node} has the disk: to use it there, run kubectl berth adopt {}", pv.name())
+        }
+        None => why,
+    }
+}
+
+fn restore_location_annotations() -> String {
+    format!("restore its annotations {}, {} and {}", names::NODE, names::POOL_ID, names::POOL_PATH)
+}

@@ -1,0 +1,17 @@
+//! Committing a prepared volume once its PV exists. The agent records the PV's UID, and makes the PV's path appear.
+
+use super::{access, volume::Volume};
+use crate::objects::{PoolLocation, Pv};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Commit {
+    pub pv: Pv,
+    pub location: PoolLocation,
+}
+
+pub fn decide(volume: &Volume) -> Option<Commit> {
+    let pv = access::served_pv(volume)?;
+    let location = pv.location()?;
+    let is_due = volume.on_agent()?.is_prepared() && volume.state.agents.is_ready(location) && !volume.is_lost();
+    is_due.then(|| Commit { pv: pv.clone(), location: location.clone() })
+}

@@ -1,0 +1,62 @@
+//! Reporting what is wrong with a volume. This feature writes only Events, so it has nothing to apply.
+
+use berth_api::names::{ADOPT_PREFIX, PURGE_PREFIX};
+
+use super::{
+    access::{served_pv, why_unusable},
+    volume::{Stage, Volume},
+    wait::Wait,
+};
+use crate::{events::Reason, objects::Node};
+
+pub fn damaged_pv(volume: &Volume) -> Option<Wait> {
+    let pv = volume.pv_in(Stage::Unreadable).or(volume.pv_in(Stage::Damaged))?;
+    let message = format!("Berth leaves the volume alone: {}", pv.damage.as_ref()?);
+    Some(Wait::new(pv.to_reference(), Reason::VolumeConditionAbnormal, message))
+}
+
+pub fn problem(volume: &Volume) -> Option<Wait> {
+    if volume.stage() == Some(Stage::DeletedBeforeBinding) {
+        let message = format!("PersistentVolume {} was deleted before it was bound: create the claim anew", volume.id);
+        return Some(Wait::new(volume.claim()?.reference.to_reference(), Reason::ProvisioningFailed, message));
+    }
+    let pv = served_pv(volume)?;
+    if let Some(message) = why_unusable(volume, pv) {
+        let claim = volume.state.bound_claim(pv);
+        let object = claim.map_or_else(|| pv.to_reference(), |claim| claim.reference.to_reference());
+        return Some(Wait::new(object, Reason::VolumeConditionAbnormal, message));
+    }
+    let claim = volume.claim()?;
+    if claim.resize.is_none() || !volume.on_agent()?.outgrown {
+        return None;
+    }
+    let message = format!(
+        "the volume holds more than its {}, which nothing enforces: grow the claim, or delete some data",
+        pv.size
+    );
+    Some(Wait::new(claim.reference.to_reference(), Reason::VolumeOverSize, message))
+}
+
+/// A claim's new PV has the name of its volume, so it can get none while another claim has adopted that volume.
+pub fn adopted_by_other_claim(volume: &Volume) -> Option<Wait> {
+    let Volume { state, id, .. } = volume;
+    let claim = state.claims.get(&id.claim_uid()).filter(|_| state.claims.pending.contains(*id))?;
+    let pv = volume.pv().filter(|pv| !pv.deleting)?;
+    let is_own = match &pv.reserved_for {
+        Some((namespace, name)) => *namespace == claim.reference.namespace && *name == claim.reference.name,
+        None => pv.claim.as_ref().is_none_or(|named| named.uid == claim.reference.uid),
+    };
+    let message = format!("PersistentVolume {id} is for another claim now: create this claim anew");
+    (!is_own).then(|| Wait::new(claim.reference.to_reference(), Reason::ProvisioningFailed, message))
+}
+
+/// Says how to adopt or wipe a volume that has no PV.
+pub fn orphan(Volume { state, id, .. }: &Volume) -> Option<Wait> {
+    let orphan = state.orphaned_volumes(id).find(|orphan| state.agents.is_ready(&orphan.location))?;
+    let token = orphan.pv_uid.as_ref()?;
+    let message = format!(
+        "volume {id} holds data, and no PersistentVolume names it here. To use it, annotate this Node with \
+         {ADOPT_PREFIX}{id}=NAMESPACE/CLAIM@{token}. To wipe it, with {PURGE_PREFIX}{id}={token}"
+    );
+    Some(Wait::new(Node::reference(&orphan.location.node), Reason::VolumeOrphaned, message))
+}

@@ -1,0 +1,43 @@
+//! What to do next. Each feature decides in one file here, and the controller carries that out in the file of the same
+//! name in its `apply` folder. Where a step depends on the answer to a call, the controller passes that answer to an
+//! `after_…` function of the feature, which returns the next step.
+//!
+//! [`priority`] asks the features of a volume in order.
+
+pub mod action;
+pub mod priority;
+pub mod volume;
+pub mod wait;
+
+// The features of a volume.
+pub mod adopt;
+pub mod annotations;
+pub mod commit;
+pub mod expand;
+pub mod health;
+pub mod import;
+pub mod keep;
+pub mod lost;
+pub mod offline_expand;
+pub mod provision;
+pub mod purge;
+pub mod reclaim;
+pub mod retain;
+pub mod rollback;
+pub mod save_pv;
+pub mod wipe_job;
+
+// The features of a node or a LocalStorage.
+pub mod agent_config;
+pub mod capacity;
+pub mod node_records;
+pub mod storage_class;
+pub mod storage_status;
+
+// What several features use.
+mod access;
+mod pv_manifest;
+pub mod requests;
+
+#[cfg(test)]
+mod tests;

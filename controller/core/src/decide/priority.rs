@@ -1,0 +1,81 @@
+//! The order in which the features decide for a volume.
+
+use berth_shared::ids::VolumeId;
+use k8s_openapi::jiff::Timestamp;
+
+use super::{
+    action::Action, adopt, annotations, commit, expand, health, import, keep, lost, offline_expand, provision, purge,
+    reclaim, retain, rollback, volume::Volume, wait::Decision,
+};
+use crate::{events::Event, settings::Settings, state::ClusterState, time::Now};
+
+type Rule = fn(&Volume) -> Option<Action>;
+
+/// The first rule that returns something wins. So a rule that waits also holds up all the rules below it.
+const PRIORITY: &[Rule] = &[
+    // If the volume has a PV, a request to purge it is made void before another rule can delete that PV.
+    |volume| purge::lapse(volume).map(Action::LapsePurge),
+    // What an admin or Berth has set out to do.
+    |volume| lost::finish_abandoning(volume).map(Action::Lost),
+    |volume| adopt::decide(volume).map(Action::Adopt),
+    // The steps that keep or serve the data.
+    |volume| keep::decide(volume).map(Action::RecordKeep),
+    |volume| retain::decide(volume).map(Action::RemoveFinalizer),
+    |volume| provision::decide(volume).map(Action::Provision),
+    |volume| commit::decide(volume).map(Action::Commit),
+    |volume| expand::decide(volume).map(Action::Expand),
+    // While an adoption is stuck or the PV is damaged, nothing may end the volume.
+    |volume| adopt::obstacle(volume).map(Action::Wait),
+    |volume| health::damaged_pv(volume).map(Action::Wait),
+    // The steps that can end the volume, or Berth's care of it.
+    |volume| to_action(import::decide(volume), Action::Import),
+    |volume| to_action(lost::decide(volume), Action::Lost),
+    |volume| to_action(reclaim::decide(volume), Action::Reclaim),
+    |volume| health::problem(volume).map(Action::Wait),
+    |volume| purge::decide(volume).map(Action::Purge),
+    |volume| health::orphan(volume).map(Action::Wait),
+    |volume| health::adopted_by_other_claim(volume).map(Action::Wait),
+];
+
+/// These run when no rule of [`PRIORITY`] has anything to carry out, even if one of those waits.
+const LOW_PRIORITY: &[Rule] = &[
+    |volume| rollback::decide(volume).map(Action::RollBack),
+    |volume| annotations::decide(volume).map(Action::RefreshAnnotations),
+];
+
+fn to_action<Step>(decision: Option<Decision<Step>>, action: fn(Step) -> Action) -> Option<Action> {
+    Some(match decision? {
+        Decision::Do(step) => action(step),
+        Decision::Wait(wait) => Action::Wait(wait),
+    })
+}
+
+/// What to do next for a volume.
+pub fn decide(volume: &Volume) -> Action {
+    let first_of = |rules: &[Rule]| rules.iter().find_map(|rule| rule(volume));
+    let action = first_of(PRIORITY).unwrap_or(Action::Nothing);
+
+    // A workload stays scaled down only while its expansion is the action, whatever else has come up.
+    let still_needed = match &action {
+        Action::LapsePurge(_) => return action,
+        Action::Expand(expand) => expand.expansion.scaled_down.as_ref(),
+        _ => None,
+    };
+    if let Some(workload) = offline_expand::workload_to_restore(volume, still_needed) {
+        return Action::RestoreReplicas(workload);
+    }
+    // An expansion asks the agent again and again for as long as its pool is full or its agent is down.
+    let may_repeat_indefinitely = matches!(&action, Action::Expand(expand) if expand.step == expand::Step::GrowVolume);
+    if action.is_passive() || may_repeat_indefinitely { first_of(LOW_PRIORITY).unwrap_or(action) } else { action }
+}
+
+/// Why a volume waits, as far as that follows from the cluster's state alone. This is for the plugin.
+pub fn why_waiting(state: &ClusterState, id: &VolumeId, time: Timestamp) -> Option<Event> {
+    let volume = Volume { state, settings: &Settings::default(), id, now: Now { time, ..Now::default() } };
+    let mut actions = PRIORITY.iter().filter_map(|rule| rule(&volume));
+    match actions.find(|action| !matches!(action, Action::LapsePurge(_)))? {
+        Action::Wait(wait) => Some(wait.event),
+        Action::Provision(claim) => provision::why_unplaced(state, &claim),
+        _ => None,
+    }
+}

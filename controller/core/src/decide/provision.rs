@@ -1,0 +1,226 @@
+//! From a pending claim to a prepared volume. All new claims of a pod are placed and prepared together, and each claim's
+//! reconciler then saves its own PV (see `save_pv`).
+
+use std::time::{Duration, Instant};
+
+use berth_shared::{identifiers::Identifiers, ids::VolumeId, proto};
+use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::ResourceExt;
+
+use super::{keep, pv_manifest::PvManifest, volume::Volume, wait::Wait};
+use crate::{
+    errors::{AgentError, AgentErrorKind},
+    events::{Event, Reason},
+    objects::{Claim, PoolLocation, Pv},
+    placement::{Attempts, CheckedClaim, ClaimVersion, History, Placement, place},
+    state::{ClusterState, update},
+};
+
+/// How long a pool is passed over after it refused a volume.
+const SKIP_FAILED_POOL: Duration = Duration::from_secs(15);
+const SKIP_SILENT_POOL: Duration = Duration::from_secs(300);
+/// A pool that is only full soon shows that in its inventory.
+const SKIP_FULL_POOL: Duration = Duration::from_secs(1);
+/// How soon to look again while another claim's reconciler prepares this claim's volume.
+const WHILE_BUSY: Duration = Duration::from_millis(100);
+
+pub enum Step {
+    /// Prepare these volumes. Their space is reserved until the controller releases it.
+    Prepare(Vec<NewVolume>),
+    /// Remove the claims' selected node, so that the scheduler chooses again.
+    Reschedule { node: String, claims: Vec<ClaimVersion>, event: Event },
+    /// Select a node for claims that the scheduler will not, so that Kubernetes asks Berth for their volumes.
+    SelectNode { node: String, claims: Vec<ClaimVersion> },
+    /// The claim fits nowhere.
+    Unplaced(Wait),
+    /// The claim no longer needs a volume, or it is the turn of the scheduler or of Kubernetes' volume controller.
+    NotNow,
+    /// Plan again after this time.
+    Later(Duration),
+}
+
+/// A volume that has been placed.
+pub struct NewVolume {
+    pub id: VolumeId,
+    pub location: PoolLocation,
+    checked: CheckedClaim,
+    pool_path: String,
+    hostname: String,
+    /// Empty unless the pool is a device.
+    identifiers: Identifiers,
+    /// Whether an earlier try has prepared it there. A PV may then be about to name it.
+    existed: bool,
+}
+
+pub enum AfterPreparing<'a> {
+    /// Every pool took its volume. Save this claim's PV.
+    Save(&'a NewVolume, Box<PersistentVolume>),
+    /// A pool refused. Roll these volumes back, so that half of a pod's volumes hold no space, and plan again.
+    RollBack(Vec<&'a NewVolume>),
+}
+
+/// Returns the claim, if it waits for this volume.
+pub fn decide(volume: &Volume) -> Option<Claim> {
+    let Volume { state, id, .. } = volume;
+    if volume.pv().is_some() || !state.claims.pending.contains(id) {
+        return None;
+    }
+    state.claims.get(&id.claim_uid()).filter(|claim| state.is_awaited(claim)).cloned()
+}
+
+/// The key under which claims share their [`Attempts`]: the UID of their pod, or of the claim if it has none.
+pub fn attempts_key(state: &ClusterState, claim: &Claim) -> String {
+    state.pods.waiting_for(claim).first().map_or(claim.reference.uid.as_str(), |pod| pod.uid).into()
+}
+
+/// Places the claim and reserves the space in one step, so that no two claims count on the same space.
+pub fn plan(state: &mut ClusterState, id: &VolumeId, attempts: &mut Attempts, now: Instant) -> Step {
+    if let Some(left) = attempts.cooldown_left(now) {
+        return Step::Later(left);
+    }
+    let claim = state.claims.get(&id.claim_uid());
+    let Some(claim) = claim.filter(|claim| claim.wants_volume() && !state.pvs.contains_key(id)) else {
+        return Step::NotNow;
+    };
+    let object = claim.reference.to_reference();
+    match place(state, claim, &attempts.history(now)) {
+        Placement::Pools(pools) => {
+            Step::Prepare(pools.into_iter().map(|(checked, location)| reserve(state, checked, location)).collect())
+        }
+        Placement::Reschedule { node, claims, why } => {
+            let message = format!("{why}. The claim is handed back to the scheduler");
+            Step::Reschedule { node, claims, event: Event::new(object, Reason::ProvisioningFailed, message) }
+        }
+        Placement::SelectNode { node, claims } => Step::SelectNode { node, claims },
+        Placement::Nowhere(why) => Step::Unplaced(Wait {
+            event: Event::new(object, Reason::ProvisioningFailed, why.message),
+            at_most: attempts.next_change(now),
+            cause: Some(why.cause),
+        }),
+        Placement::AwaitOtherClaims => {
+            attempts.start_awaiting_other_claims(now);
+            Step::Later(attempts.next_change(now).unwrap_or_default())
+        }
+        Placement::Busy => Step::Later(WHILE_BUSY),
+        Placement::NotNow => Step::NotNow,
+    }
+}
+
+fn reserve(state: &mut ClusterState, checked: CheckedClaim, location: PoolLocation) -> NewVolume {
+    let id = checked.claim.new_volume_id();
+    update::reserve(state, id.clone(), location.clone(), checked.request.size);
+    let pool = state.agents.ready_pool(&location).ok();
+    let device = pool.and_then(|pool| pool.device.as_ref());
+    NewVolume {
+        hostname: state.nodes.get(&location.node).and_then(|node| node.hostname()).cloned().unwrap_or_default(),
+        pool_path: pool.map(|pool| pool.path.clone()).unwrap_or_default(),
+        identifiers: device.map(|device| device.identifiers.clone()).unwrap_or_default(),
+        existed: state.agents.has_volume_at(&id, &location),
+        id,
+        checked,
+        location,
+    }
+}
+
+/// `answers` has the agent's answer for each of `volumes`. The pools that refused are noted in `attempts`.
+pub fn after_preparing<'a>(
+    id: &VolumeId,
+    volumes: &'a [NewVolume],
+    answers: Vec<Result<proto::Volume, AgentError>>,
+    attempts: &mut Attempts,
+    now: Instant,
+) -> Result<AfterPreparing<'a>, String> {
+    let mut prepared = Vec::new();
+    for (volume, answer) in volumes.iter().zip(answers) {
+        match answer {
+            Ok(on_agent) => prepared.push((volume, on_agent)),
+            Err(error) => {
+                let skip_for = match error.kind {
+                    AgentErrorKind::NoSpace => SKIP_FULL_POOL,
+                    AgentErrorKind::TimedOut => SKIP_SILENT_POOL,
+                    AgentErrorKind::OperationFailed | AgentErrorKind::Other => SKIP_FAILED_POOL,
+                };
+                attempts.note_refusal(volume.location.clone(), now + skip_for, error.message);
+            }
+        }
+    }
+    if prepared.len() < volumes.len() {
+        let made_now = prepared.into_iter().map(|(volume, _)| volume).filter(|volume| !volume.existed);
+        return Ok(AfterPreparing::RollBack(made_now.collect()));
+    }
+    let own = prepared.into_iter().find(|(volume, _)| volume.id == *id);
+    let (volume, on_agent) = own.ok_or("the claim is not among those that were placed")?;
+    Ok(AfterPreparing::Save(volume, volume.manifest(&on_agent).into()))
+}
+
+/// Why a claim gets no volume, whatever was tried for it before.
+pub fn why_unplaced(state: &ClusterState, claim: &Claim) -> Option<Event> {
+    let message = match place(state, claim, &History { has_awaited_other_claims: true, ..History::default() }) {
+        Placement::Nowhere(why) => why.message,
+        Placement::Reschedule { why, .. } => why,
+        _ => return None,
+    };
+    Some(Event::new(claim.reference.to_reference(), Reason::ProvisioningFailed, message))
+}
+
+impl NewVolume {
+    pub fn request(&self) -> proto::PrepareRequest {
+        let CheckedClaim { claim, request, storage, .. } = &self.checked;
+        let volumes = &storage.spec.volumes;
+        let mode = volumes.permissions.as_ref().and_then(|octal| u32::from_str_radix(octal, 8).ok());
+        proto::PrepareRequest {
+            node: self.location.node.clone(),
+            pool_id: self.location.pool.to_string(),
+            volume_id: self.id.to_string(),
+            claim: Some(claim.reference.to_proto()),
+            size_bytes: request.size.0,
+            layout: proto::Layout::from(volumes.layout).into(),
+            block: request.block,
+            fs_type: volumes.fs_type_of(request.block).unwrap_or_default(),
+            cleanup: Some(storage.spec.cleanup.to_proto(false)),
+            permissions: Some(proto::Permissions {
+                mode: mode.unwrap_or(0o777),
+                uid: volumes.uid.unwrap_or(0),
+                gid: volumes.gid.unwrap_or(0),
+            }),
+        }
+    }
+
+    fn manifest(&self, on_agent: &proto::Volume) -> PersistentVolume {
+        let manifest = PvManifest {
+            storage: &self.checked.storage,
+            class: &self.checked.class,
+            location: &self.location,
+            pool_path: &self.pool_path,
+            hostname: &self.hostname,
+            identifiers: &self.identifiers,
+            volume: on_agent,
+            access_modes: self.checked.request.access_modes.clone(),
+            claim: self.checked.claim.reference.to_reference(),
+        };
+        manifest.for_new_volume(&self.checked)
+    }
+
+    pub fn provisioning_event(&self) -> Event {
+        let CheckedClaim { claim, request, storage, .. } = &self.checked;
+        let message = format!("making a volume of {} from LocalStorage {}", request.size, storage.name_any());
+        Event::new(claim.reference.to_reference(), Reason::Provisioning, message)
+    }
+
+    /// There are none if the PV is from another try, and names another pool.
+    pub fn saved_events(&self, pv: &Pv) -> Vec<Event> {
+        if pv.location() != Some(&self.location) {
+            return Vec::new();
+        }
+        let claim = &self.checked.claim;
+        let mut message = format!("made volume {} on node {}, in {}", self.id, self.location.node, self.pool_path);
+        if let Some(selected) = claim.selected_node.as_ref().filter(|selected| **selected != self.location.node) {
+            message += &format!(", which suits its size, group and pod better than the scheduler's node {selected}");
+        }
+        let mut events = vec![Event::new(claim.reference.to_reference(), Reason::ProvisioningSucceeded, message)];
+        if pv.kept_by_claim {
+            events.push(keep::recorded_event(&self.id, &claim.reference));
+        }
+        events
+    }
+}

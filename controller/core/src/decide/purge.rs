@@ -1,0 +1,144 @@
+//! Wiping an orphan at an admin's request.
+
+use berth_api::names::PURGE_PREFIX;
+use berth_shared::{
+    ids::{Uid, VolumeId},
+    proto,
+    safeguards::Safeguard,
+};
+
+use super::{
+    requests::{self, WipeStatus},
+    volume::Volume,
+    wait::Wait,
+};
+use crate::{
+    events::{Event, Reason},
+    objects::{AdminRequest, AgentVolume, Node, NodeRecordChanges, NodeRecords, PoolLocation, Pv},
+    state::ClusterState,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Purge {
+    pub id: VolumeId,
+    pub location: PoolLocation,
+    /// The agent wipes only if the volume's record still has this UID, so an adoption that came first stands.
+    pub pv_uid: Uid,
+}
+
+/// A request for a purge that must never be carried out.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lapse {
+    pub id: VolumeId,
+    pub node: String,
+    token: String,
+    why: &'static str,
+}
+
+/// The nodes and tokens of the requests to purge a volume that have not lapsed.
+fn standing_requests<'a>(state: &'a ClusterState, id: &'a VolumeId) -> impl Iterator<Item = (&'a String, &'a String)> {
+    state.nodes.admin_requests(id).filter_map(|(node, request)| match request {
+        AdminRequest::Purge { token } if !state.node_records.has_lapsed(node, id, token) => Some((node, token)),
+        _ => None,
+    })
+}
+
+fn matches_request(volume: &AgentVolume, node: &str, token: &str) -> bool {
+    volume.location.node == node && volume.has_pv_uid(token)
+}
+
+pub fn decide(volume: &Volume) -> Option<Purge> {
+    let Volume { state, id, .. } = volume;
+    let requested = state
+        .orphaned_volumes(id)
+        .filter(|orphan| standing_requests(state, id).any(|(node, token)| matches_request(orphan, node, token)));
+    // A wipe that has outlived its PV is followed to its end too.
+    let unattended = state.agents.volumes(id).iter().filter(|found| found.is_wiping() && volume.pv().is_none());
+    let mut ready = requested.chain(unattended).filter(|found| state.agents.is_ready(&found.location));
+    ready.find_map(|found| {
+        Some(Purge { id: (*id).clone(), location: found.location.clone(), pv_uid: found.pv_uid.clone()? })
+    })
+}
+
+/// A purge is meant for an orphan. One that finds the volume in use must not wait for it to become an orphan again.
+pub fn lapse(volume: &Volume) -> Option<Lapse> {
+    let Volume { state, id, .. } = volume;
+    if !Safeguard::PurgeLapses.is_on() {
+        return None;
+    }
+    standing_requests(state, id).find_map(|(node, token)| {
+        let has_begun =
+            state.agents.volumes(id).iter().any(|found| found.is_wiping() && matches_request(found, node, token));
+        if has_begun {
+            return None;
+        }
+        let has_pv = volume.pv().is_some_and(|pv| !pv.is_finalized()) || state.pvs.has_foreign_pv(id);
+        let why = if has_pv && !state.orphaned_volumes(id).any(|orphan| matches_request(orphan, node, token)) {
+            "a PersistentVolume names it"
+        } else if state.nodes.admin_requests(id).any(|(_, other)| !matches!(other, AdminRequest::Purge { .. })) {
+            "its adoption is asked for too"
+        } else {
+            return None;
+        };
+        Some(Lapse { id: (*id).clone(), node: node.clone(), token: token.clone(), why })
+    })
+}
+
+impl Purge {
+    /// Whether a PV, as a live read shows it, names the volume or may do so.
+    pub fn is_named_by(&self, pv: &Pv) -> bool {
+        pv.may_name(&self.location, Some(&self.pv_uid))
+    }
+
+    /// Whether the volume is still whole, and nobody asks for its purge any more.
+    pub fn is_withdrawn(&self, state: &ClusterState) -> bool {
+        let Some(volume) = state.agents.volume_at(&self.id, &self.location) else { return false };
+        !volume.is_wiping()
+            && !standing_requests(state, &self.id).any(|(node, token)| matches_request(volume, node, token))
+    }
+
+    pub fn has_begun(&self, state: &ClusterState) -> bool {
+        state.agents.volume_at(&self.id, &self.location).is_some_and(AgentVolume::is_wiping)
+    }
+
+    /// Whether live reads still show the request. It may have been withdrawn, or have lapsed under another leader.
+    pub fn is_still_requested(&self, node: Option<&Node>, records: &NodeRecords) -> bool {
+        let request = (self.id.clone(), AdminRequest::Purge { token: self.pv_uid.to_string() });
+        node.is_some_and(|node| node.admin_requests.contains(&request))
+            && !records.has_lapsed(&self.location.node, &self.id, self.pv_uid.as_str())
+    }
+
+    /// The wipe uses the method of the LocalStorage that has the pool now, or the recorded one if that is stronger.
+    pub fn request(&self, state: &ClusterState) -> proto::CleanRequest {
+        let pool = state.agents.ready_pool(&self.location).ok();
+        let storage = pool.and_then(|pool| state.storages.get(&pool.storage));
+        proto::CleanRequest {
+            cleanup: storage.map(|storage| storage.spec.cleanup.to_proto(false)),
+            keep_stronger_method: true,
+            ..requests::wipe(&self.id, &self.location, &self.pv_uid)
+        }
+    }
+
+    pub fn held_up(&self, status: &WipeStatus) -> Wait {
+        Wait::new(Node::reference(&self.location.node), Reason::VolumeFailedDelete, format!("{}: {status}", self.id))
+    }
+
+    pub fn wiped_event(&self) -> Event {
+        Event::new(Node::reference(&self.location.node), Reason::VolumeDelete, format!("wiped the orphan {}", self.id))
+    }
+}
+
+impl Lapse {
+    pub fn changes(&self) -> NodeRecordChanges {
+        let (key, value) = NodeRecords::lapsed_purge(&self.node, &self.id, &self.token);
+        [(key, Some(value))].into()
+    }
+
+    pub fn event(&self) -> Event {
+        let Self { id, node, why, .. } = self;
+        let message = format!(
+            "volume {id} is not purged, now or later, since {why}: remove the Node's annotation {PURGE_PREFIX}{id}"
+        );
+        Event::new(Node::reference(node), Reason::VolumeFailedDelete, message)
+    }
+}

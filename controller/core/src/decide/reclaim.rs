@@ -1,0 +1,113 @@
+//! Wiping a released volume whose reclaim policy is Delete.
+//!
+//! The PV is deleted first, on condition that it has not changed since this decision. That is the point of no return.
+//! Its finalizer then holds it until the agent has wiped the volume.
+
+use std::time::Duration;
+
+use berth_shared::{proto, safeguards::Safeguard};
+
+use super::{
+    access, requests, retain,
+    volume::{Stage, Volume},
+    wait::{Decision, Wait},
+};
+use crate::{
+    events::{Event, Reason},
+    objects::{ClaimRef, Phase, PoolLocation, Pv, PvReclaimPolicy},
+    settings::Settings,
+    state::{ClusterState, cleanup},
+    time::{Now, age},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reclaim {
+    pub pv: Pv,
+    pub location: PoolLocation,
+    /// Whether the PV is deleted and the agent is wiping already.
+    pub has_begun: bool,
+}
+
+pub fn decide(volume: &Volume) -> Option<Decision<Reclaim>> {
+    let pv = volume.pv_in(Stage::Released)?;
+    let policy = retain::effective_policy(volume, pv);
+    let reason = match policy {
+        PvReclaimPolicy::Delete => return Some(decide_wipe(volume, pv)),
+        PvReclaimPolicy::Retain => return None,
+        PvReclaimPolicy::Recycle => Reason::VolumeUnsupportedReclaimPolicy,
+        PvReclaimPolicy::Unknown(_) => Reason::VolumeUnknownReclaimPolicy,
+    };
+    let message = format!("the data is kept, since Berth has no reclaim policy {policy}: set Delete or Retain");
+    Some(Decision::Wait(Wait::new(pv.to_reference(), reason, message)))
+}
+
+fn decide_wipe(volume: &Volume, pv: &Pv) -> Decision<Reclaim> {
+    let blocked = |why: String| {
+        let message = format!("the volume is not wiped yet: {why}");
+        Decision::Wait(Wait::new(pv.to_reference(), Reason::VolumeFailedDelete, message))
+    };
+    let location = match access::check_access(volume, pv) {
+        Ok(location) => location.clone(),
+        Err(why) => return blocked(why),
+    };
+    // The delay also applies to a volume that looks uncommitted or absent. It may hold data, since the agent's last
+    // report can be older than the release.
+    if !volume.is_wiping() && Safeguard::CleanupDelay.is_on() {
+        let delay = match cleanup::effective(volume.state, pv) {
+            Ok(cleanup) => cleanup.delay(),
+            Err(why) => return blocked(why),
+        };
+        let left = delay.saturating_sub(released_for(pv, volume.now));
+        if !left.is_zero() {
+            let message = format!(
+                "the volume is wiped {} after its release: to keep it, run kubectl berth undelete {}",
+                humantime::format_duration(delay),
+                pv.name()
+            );
+            return Decision::Wait(Wait::new(pv.to_reference(), Reason::VolumeDeleteDelayed, message).at_most(left));
+        }
+    }
+    Decision::Do(Reclaim { pv: pv.clone(), location, has_begun: pv.deleting && volume.is_wiping() })
+}
+
+fn released_for(pv: &Pv, now: Now) -> Duration {
+    match pv.phase_since {
+        // Kubernetes rounds the time down to a second.
+        Some(since) => age(since, now.time).saturating_sub(Duration::from_secs(1)),
+        None => now.released_for,
+    }
+}
+
+impl Reclaim {
+    /// The claim that a live read must show to be gone before the PV is deleted.
+    ///
+    /// Kubernetes sets Released only after such a read, so that is usually not needed. But after a failure, or when an
+    /// admin has pointed the PV at another claim, the phase says nothing about the claim that is named now.
+    pub fn claim_to_check(&self) -> Option<&ClaimRef> {
+        let claim = self.pv.claim.as_ref()?;
+        let is_vouched_for = self.pv.phase == Phase::Released && claim.uid == self.pv.id.claim_uid();
+        (!is_vouched_for).then_some(claim)
+    }
+
+    pub fn is_by_job(&self, settings: &Settings) -> bool {
+        self.pv.is_on_device() && settings.wipe_job_pod.is_some()
+    }
+
+    /// If the cleanup settings cannot be known, a wipe that has begun goes on by the method in the volume's record.
+    pub fn request(&self, state: &ClusterState, settings: &Settings) -> proto::CleanRequest {
+        let cleanup = cleanup::effective(state, &self.pv).ok();
+        proto::CleanRequest {
+            cleanup: cleanup.map(|cleanup| cleanup.to_proto(self.is_by_job(settings))),
+            ..requests::wipe(&self.pv.id, &self.location, &self.pv.uid)
+        }
+    }
+
+    pub fn held_up(&self, status: &requests::WipeStatus) -> Wait {
+        Wait::new(self.pv.to_reference(), Reason::VolumeFailedDelete, status.to_string())
+    }
+
+    pub fn wiped_event(&self) -> Event {
+        let message = format!("wiped the volume on node {}", self.location.node);
+        Event::new(self.pv.to_reference(), Reason::VolumeDelete, message)
+    }
+}

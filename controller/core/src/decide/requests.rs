@@ -1,0 +1,56 @@
+//! The calls to agents that several features make.
+
+use berth_shared::{
+    ids::{Uid, VolumeId},
+    proto::{self, clean_request::Condition},
+};
+
+use crate::objects::{PoolLocation, Pv};
+
+/// How a wipe is going, as the agent last told it.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum WipeStatus {
+    #[error("the wipe is complete")]
+    Done,
+    /// The agent has had no news for a while. A script may give none.
+    #[error("the wipe goes on")]
+    Running,
+    #[error("the wipe waits: {0}")]
+    Waiting(String),
+    #[error("the wipe failed, and will be tried again: {0}")]
+    Failed(String),
+    /// With the reason why the last Job failed, if one did.
+    #[error("the wipe waits for a Job")]
+    NeedsJob(String),
+}
+
+pub fn commit(pv: &Pv, location: &PoolLocation) -> proto::CommitRequest {
+    proto::CommitRequest {
+        node: location.node.clone(),
+        pool_id: location.pool.to_string(),
+        volume_id: pv.id.to_string(),
+        pv_uid: pv.uid.to_string(),
+        ..Default::default()
+    }
+}
+
+/// Wipes a volume, if its record has this PV UID or none.
+pub fn wipe(id: &VolumeId, location: &PoolLocation, pv_uid: &Uid) -> proto::CleanRequest {
+    clean(id, location, Condition::PvUid(pv_uid.to_string()))
+}
+
+/// Removes a volume, if it was never committed and so holds no data.
+pub fn roll_back(id: &VolumeId, location: &PoolLocation) -> proto::CleanRequest {
+    clean(id, location, Condition::OnlyIfUncommitted(true))
+}
+
+fn clean(id: &VolumeId, location: &PoolLocation, condition: Condition) -> proto::CleanRequest {
+    proto::CleanRequest {
+        node: location.node.clone(),
+        pool_id: location.pool.to_string(),
+        volume_id: id.to_string(),
+        condition: Some(condition),
+        cleanup: None,
+        keep_stronger_method: false,
+    }
+}

@@ -1,0 +1,17 @@
+//! Choosing where a claim's volume goes. [`place`] is a function of the cluster's state and of what was tried before.
+
+mod attempts;
+mod matching;
+mod pack;
+mod place;
+mod pod_fit;
+mod rejection;
+mod request;
+mod storage_fit;
+
+pub use attempts::{Attempts, ClaimVersion, History};
+pub use place::{NodeVerdict, Placement, place, verdicts};
+pub use request::CheckedClaim;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,156 @@
+//! Whether a node's storage can take a pod's new claims, and in which pools.
+
+use berth_shared::{
+    bytes::Bytes,
+    ids::PoolId,
+    proto::{Pool, PoolState},
+};
+
+use super::{
+    attempts::History,
+    matching,
+    pack::{Candidate, pack},
+    rejection::Rejection,
+    request::{Item, PlacementRequest},
+};
+use crate::{
+    objects::{Agent, AgentVolume, Node, PoolLocation},
+    state::{ClusterState, space},
+};
+
+pub struct StorageFit<'a> {
+    pub node: &'a str,
+    /// One for each item of the request.
+    pub pools: Vec<PoolId>,
+    /// How many other members of the claims' groups are in the node's topology domain.
+    pub group_members: usize,
+    /// How many of the volumes are not there from an earlier try.
+    pub new_volumes: usize,
+    /// The space that those take. It is more on a node whose whole disks are larger than need be.
+    pub takes: Bytes,
+    /// What the filesystems and devices in question can still promise.
+    pub available: Bytes,
+}
+
+/// The filesystems and devices that some item could use, and what each can still promise.
+#[derive(Default)]
+struct Filesystems<'a> {
+    ids: Vec<&'a str>,
+    available: Vec<Bytes>,
+}
+
+impl<'a> Filesystems<'a> {
+    /// Adds the filesystem if it is new.
+    fn index_of(&mut self, id: &'a str, available: Bytes) -> usize {
+        self.ids.iter().position(|known| *known == id).unwrap_or_else(|| {
+            self.ids.push(id);
+            self.available.push(available);
+            self.ids.len() - 1
+        })
+    }
+}
+
+pub fn on_node<'a>(
+    state: &'a ClusterState,
+    request: &'a PlacementRequest,
+    history: &'a History,
+    name: &'a str,
+    node: &'a Node,
+) -> Result<StorageFit<'a>, Rejection<'a>> {
+    for Item { checked, .. } in &request.items {
+        if !checked.storage.selects(&node.labels) {
+            return Err(Rejection::NotOffered(checked.storage.metadata.name.as_deref().unwrap_or_default()));
+        }
+        if !matching::topology_allows(&checked.class.allowed_topologies, node) {
+            return Err(Rejection::OutsideTopology(&checked.claim.class));
+        }
+    }
+    state.nodes.unique_hostname(node).map_err(Rejection::Hostname)?;
+    let agent = state.agents.connected(name).map_err(Rejection::NoAgent)?;
+    let mut filesystems = Filesystems::default();
+    let candidates = request.items.iter().map(|item| candidates(state, history, item, name, agent, &mut filesystems));
+    let candidates = candidates.collect::<Result<Vec<_>, _>>()?;
+    let mut group_members: usize = 0;
+    for item in &request.items {
+        group_members = group_members.saturating_add(members_in_domain(item, node)?);
+    }
+
+    let picked = pack(request, &candidates, &filesystems.available)?;
+    let pools = picked.iter().map(|candidate| candidate.pool.id.parse().map_err(|_| Rejection::NoPool));
+    Ok(StorageFit {
+        node: name,
+        pools: pools.collect::<Result<_, _>>()?,
+        group_members,
+        new_volumes: picked.iter().filter(|candidate| candidate.needs > Bytes::ZERO).count(),
+        takes: picked.iter().map(|candidate| candidate.needs).sum(),
+        available: filesystems.available.into_iter().sum(),
+    })
+}
+
+/// How many other members of the item's group are in the node's topology domain. A node that is in no domain ranks last.
+fn members_in_domain<'a>(item: &'a Item, node: &'a Node) -> Result<usize, Rejection<'a>> {
+    let Some(spread) = &item.spread else { return Ok(0) };
+    let key = spread.topology_key;
+    let Some(domain) = node.labels.get(key) else {
+        return if spread.strict { Err(Rejection::NoDomain(key)) } else { Ok(usize::MAX) };
+    };
+    let members = spread.by_domain.get(domain.as_str()).copied().unwrap_or(0);
+    if members > 0 && spread.strict { Err(Rejection::GroupTaken { key, domain }) } else { Ok(members) }
+}
+
+/// The pools that could take one item if it were alone. If there is none, the reason of the pool that came closest.
+fn candidates<'a>(
+    state: &'a ClusterState,
+    history: &'a History,
+    item: &Item,
+    node: &str,
+    agent: &'a Agent,
+    filesystems: &mut Filesystems<'a>,
+) -> Result<Vec<Candidate<'a>>, Rejection<'a>> {
+    let mut candidates = Vec::new();
+    let mut rejection = Rejection::NoPool;
+    for pool in &agent.pools {
+        let is_here = |location: &PoolLocation| location.node == node && location.pool.as_str() == pool.id;
+        let is_declared = pool.offered || pool.cordoned || !pool.shared_with.is_empty();
+        let is_offered = is_declared && Some(&pool.storage) == item.checked.storage.metadata.name.as_ref();
+        if !item.fixed_location.map_or(is_offered, is_here) {
+            continue;
+        }
+        let existing = item.on_agents.iter().find(|volume| is_here(&volume.location));
+        let refusal = history.refused.iter().find(|(location, _)| is_here(location)).map(|(_, why)| why.as_str());
+        let problem = pool_problem(pool, existing).or(refusal);
+        let (None, Some(space)) = (problem, pool.space()) else {
+            if !matches!(rejection, Rejection::Full { .. }) {
+                rejection = Rejection::PoolProblem { path: &pool.path, problem: problem.unwrap_or_default() };
+            }
+            continue;
+        };
+        let available = space::available(state, node, pool);
+        let needs = if existing.is_some() { Bytes::ZERO } else { item.checked.request.size };
+        if needs <= available {
+            let members = item.spread.as_ref().and_then(|spread| spread.by_pool.get(&(node, pool.id.as_str())));
+            candidates.push(Candidate {
+                pool,
+                filesystem: filesystems.index_of(space.id, available),
+                needs: if pool.is_whole() && existing.is_none() { available } else { needs },
+                group_members: members.copied().unwrap_or(0),
+            });
+        } else if !matches!(rejection, Rejection::Full { available: most, .. } if most > available) {
+            rejection = Rejection::Full { path: &pool.path, available, needs };
+        }
+    }
+    if candidates.is_empty() { Err(rejection) } else { Ok(candidates) }
+}
+
+/// Why a pool cannot take a volume, or keep the `existing` one from an earlier try.
+fn pool_problem<'a>(pool: &'a Pool, existing: Option<&AgentVolume>) -> Option<&'a str> {
+    if pool.state() != PoolState::Ready {
+        return Some(&pool.problem);
+    }
+    match existing {
+        Some(volume) => volume.is_wiping().then_some("an earlier volume is being removed"),
+        // A ready pool with a problem serves the volumes that it has, and promises nothing more.
+        None if !pool.problem.is_empty() => Some(&pool.problem),
+        None => pool.cordoned.then_some("it is cordoned: uncordon it, or add a disk"),
+    }
+}

@@ -1,0 +1,106 @@
+//! The cluster's state as a whole, and the lookups that join several kinds of object.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use berth_api::{CleanupSpec, LocalStorage, names::PROVISIONER};
+use berth_shared::{
+    ids::{Uid, VolumeId},
+    proto::VolumeState,
+};
+
+use super::{
+    agents::Agents, capacities::Capacities, claims::Claims, nodes::Nodes, pods::Pods, pvs::Pvs, requeue::Requeue,
+    reservations::Reservations, unreadable::UnreadableObjects, workloads::ScaledDownWorkloads,
+};
+use crate::objects::{AgentVolume, Claim, Class, NodeRecords, PoolLocation, Pv, WipeJob};
+
+/// It is filled by watches, so any part of it can be out of date.
+#[derive(Default)]
+pub struct ClusterState {
+    pub requeue: Requeue,
+    pub unreadable: UnreadableObjects,
+    pub storages: BTreeMap<String, Arc<LocalStorage>>,
+    /// The LocalStorages whose `cleanup` this process has seen edited.
+    pub(super) edited_cleanups: HashSet<String>,
+    pub classes: HashMap<String, Class>,
+    pub nodes: Nodes,
+    pub node_records: NodeRecords,
+    pub claims: Claims,
+    pub pvs: Pvs,
+    pub pods: Pods,
+    pub agents: Agents,
+    pub reservations: Reservations,
+    pub capacities: Capacities,
+    pub scaled_down: ScaledDownWorkloads,
+    pub wipe_jobs: HashMap<VolumeId, WipeJob>,
+    /// The IDs for which [`Self::orphaned_volumes`] finds any.
+    pub orphans: HashSet<VolumeId>,
+    pub from_deleted: FromDeletedObjects,
+}
+
+/// What objects said when they were deleted, until Berth has written it to another object.
+#[derive(Default)]
+pub struct FromDeletedObjects {
+    /// The UIDs of the claims that were annotated to be kept. This goes to their PVs.
+    pub keeps: HashMap<VolumeId, Uid>,
+    /// The last `cleanup` of LocalStorages, for the PVs whose copies were out of date.
+    pub cleanups: HashMap<VolumeId, CleanupSpec>,
+    /// The UIDs of the Nodes that had a maintenance hold, by name. This goes to `berth-nodes`.
+    pub holds: HashMap<String, String>,
+}
+
+impl ClusterState {
+    /// The class of that name and the LocalStorage that serves it.
+    pub fn storage_of(&self, class_name: &str) -> Option<(&Class, &Arc<LocalStorage>)> {
+        let class = self.classes.get(class_name).filter(|class| class.provisioner == PROVISIONER)?;
+        let storage = self.storages.get(class.storage.as_ref()?)?;
+        (storage.class_name() == class_name).then_some((class, storage))
+    }
+
+    /// The claim that names this PV, and that the PV names by UID.
+    pub fn bound_claim(&self, pv: &Pv) -> Option<&Claim> {
+        self.claims.get(&pv.claim.as_ref()?.uid).filter(|claim| claim.is_bound_to(&pv.id))
+    }
+
+    /// Whether Kubernetes or a pod waits for this claim's volume. Berth says nothing about other pending claims.
+    pub fn is_awaited(&self, claim: &Claim) -> bool {
+        claim.awaits_berth || !self.pods.waiting_for(claim).is_empty()
+    }
+
+    /// The volumes of this ID that hold data and that no PV names.
+    pub fn orphaned_volumes(&self, id: &VolumeId) -> impl Iterator<Item = &AgentVolume> {
+        let pv = self.pvs.get(id);
+        let has_foreign_pv = self.pvs.has_foreign_pv(id);
+        let is_named = move |volume: &AgentVolume| {
+            has_foreign_pv || pv.is_some_and(|pv| pv.may_name(&volume.location, volume.pv_uid.as_ref()))
+        };
+        self.agents.volumes(id).iter().filter(move |volume| volume.state == VolumeState::Committed && !is_named(volume))
+    }
+
+    /// Where a volume is that can no longer go elsewhere, since it has a PV or may hold data.
+    pub fn fixed_location(&self, id: &VolumeId) -> Option<&PoolLocation> {
+        self.pvs.get(id).and_then(Pv::location).or_else(|| {
+            let with_data = self.agents.volumes(id).iter().find(|volume| !volume.is_prepared() && !volume.is_wiping());
+            with_data.map(|volume| &volume.location)
+        })
+    }
+
+    /// Where a volume is, or is about to be.
+    pub fn expected_location(&self, id: &VolumeId) -> Option<&PoolLocation> {
+        self.fixed_location(id)
+            .or_else(|| self.reservations.get(id).map(|reservation| &reservation.location))
+            .or_else(|| self.agents.volumes(id).last().map(|volume| &volume.location))
+    }
+
+    /// Whether an image's disk is about to be unmounted, as far as Berth can tell: its pool is cordoned, or its node
+    /// is, as by `kubectl drain`.
+    pub fn is_image_under_maintenance(&self, pv: &Pv) -> bool {
+        let Some(location) = pv.location() else { return false };
+        let Some(node) = self.nodes.get(&location.node) else { return false };
+        pv.layout_properties().uses_loop_device
+            && (node.cordoned || node.has_cordoned(location.pool.as_str(), &pv.pool_path))
+    }
+}

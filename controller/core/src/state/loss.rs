@@ -1,0 +1,83 @@
+//! Which volumes are lost, and the limits on acting on that.
+
+use std::collections::BTreeSet;
+
+use berth_api::{LostNodesSpec, names::node_records::LOST};
+use berth_shared::proto::{Pool, PoolState};
+use k8s_openapi::jiff::Timestamp;
+
+use super::{cluster::ClusterState, identity};
+use crate::objects::{NodeRecords, Pv};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Loss {
+    /// No Node has the volume's node name or hostname label.
+    Node,
+    /// Its node's agent is connected, and no agent has its pool or device.
+    Disk,
+}
+
+fn is_missing(pool: &Pool) -> bool {
+    pool.state() == PoolState::Missing
+}
+
+/// Returns `None` for a volume that is not lost.
+pub fn of(state: &ClusterState, pv: &Pv) -> Option<Loss> {
+    if pv.is_finalized() || pv.import.is_some() || pv.damage.is_some() {
+        return None;
+    }
+    let location = pv.location()?;
+    if !state.nodes.contains_key(&location.node) {
+        let has_new_name = state.nodes.with_hostname(&pv.hostname).next().is_some();
+        return (!has_new_name).then_some(Loss::Node);
+    }
+    let pool = state.agents.connected(&location.node).ok()?.pool(&location.pool)?;
+    if !is_missing(pool) || identity::moved_to(state, pv).is_some() {
+        return None;
+    }
+    // If another pool has the volume, the PV's annotation is wrong.
+    let is_in_other_pool = state.agents.volumes(&pv.id).iter().any(|volume| {
+        volume.location.pool != location.pool
+            && volume.has_pv_uid(pv.uid.as_str())
+            && state.agents.is_ready(&volume.location)
+    });
+    (!is_in_other_pool).then_some(Loss::Disk)
+}
+
+/// This reads only the PVs of the nodes that are gone or miss a pool.
+pub fn lost_pvs(state: &ClusterState) -> impl Iterator<Item = &Pv> {
+    let may_have_losses =
+        |node: &&String| !state.nodes.contains_key(*node) || state.agents.pools_of(node).iter().any(is_missing);
+    let pvs = state.pvs.nodes().filter(may_have_losses).flat_map(|node| state.pvs.on_node(node));
+    pvs.filter(|pv| of(state, pv).is_some())
+}
+
+/// Fails, with the cause and the remedy, while more nodes are lost or were acted on than `maxNodes` allows.
+pub fn check_max_nodes(
+    state: &ClusterState,
+    records: &NodeRecords,
+    settings: &LostNodesSpec,
+    now: Timestamp,
+) -> Result<(), String> {
+    let claimed = lost_pvs(state).filter(|pv| state.bound_claim(pv).is_some());
+    let lost_now = claimed.filter_map(Pv::node).map(String::as_str);
+    let nodes: BTreeSet<_> = lost_now.chain(records.recent(LOST, settings.window(), now)).collect();
+    if nodes.len() <= settings.max_nodes as usize {
+        return Ok(());
+    }
+    Err(format!(
+        "Berth deletes nothing, since {} nodes ({}) are lost or were within {}, and lostNodes.maxNodes is {}: \
+         bring them back, forget their volumes, or raise it",
+        nodes.len(),
+        Vec::from_iter(nodes.iter().copied().take(5)).join(", "),
+        settings.window,
+        settings.max_nodes
+    ))
+}
+
+/// Whether the node is under a maintenance hold.
+pub fn is_held(state: &ClusterState, records: &NodeRecords, node: &str) -> bool {
+    state.nodes.get(node).is_some_and(|node| node.hold == Some(true))
+        || state.from_deleted.holds.contains_key(node)
+        || records.hold(node).is_some()
+}

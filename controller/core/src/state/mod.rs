@@ -1,0 +1,25 @@
+//! All that the controller knows of the cluster. [`update`] changes it, and notes what must be reconciled.
+
+mod agents;
+mod capacities;
+mod claims;
+pub mod cleanup;
+mod cluster;
+pub mod identity;
+mod index;
+pub mod loss;
+mod nodes;
+mod pods;
+mod pvs;
+mod requeue;
+mod reservations;
+pub mod space;
+mod unreadable;
+pub mod update;
+mod workloads;
+
+pub use cluster::ClusterState;
+pub use requeue::Requeue;
+
+#[cfg(test)]
+mod identity_tests;

@@ -1,0 +1,59 @@
+//! Changes to Nodes, and to what Berth has recorded or published about them.
+
+use super::requeue;
+use crate::{
+    objects::{Capacity, Node, NodeRecords},
+    state::cluster::ClusterState,
+};
+
+pub fn node(state: &mut ClusterState, name: String, new: Option<Node>) {
+    if state.nodes.get(&name) == new.as_ref() {
+        return;
+    }
+    let old = state.nodes.replace(&name, new);
+    let new = state.nodes.get(&name);
+    for node in old.iter().chain(new) {
+        // Whether a hostname is unique matters to each node that has it.
+        let same_hostname = node.hostname().into_iter().flat_map(|hostname| state.nodes.with_hostname(hostname));
+        state.requeue.capacities.extend(same_hostname.cloned());
+        state.requeue.volumes.extend(node.admin_requests.iter().map(|(id, _)| id.clone()));
+        state.requeue.node_records |= node.hold.is_some() || !node.admin_requests.is_empty();
+    }
+    if let Some(old) = &old
+        && old.hold == Some(true)
+        && new.is_none_or(|new| new.uid != old.uid)
+        && state.node_records.hold(&name).is_none()
+    {
+        state.from_deleted.holds.insert(name.clone(), old.uid.clone());
+    }
+    let affects_losses = |node: &Node| (node.hostname().cloned(), node.hold);
+    if old.as_ref().map(affects_losses) != new.map(affects_losses) {
+        for pv in state.pvs.on_node(&name) {
+            state.requeue.volumes.push(pv.id.clone());
+            state.requeue.lost_volumes = true;
+        }
+    }
+    state.requeue.capacities.push(name.clone());
+    state.requeue.agents.push(name);
+    state.requeue.storages = true;
+    requeue::pending_claims(state);
+}
+
+pub fn node_records(state: &mut ClusterState, new: Option<NodeRecords>) {
+    let old = std::mem::replace(&mut state.node_records, new.unwrap_or_default());
+    for (id, nodes) in state.agents.nodes_by_pool.iter() {
+        if old.is_node_local(id) != state.node_records.is_node_local(id) {
+            state.requeue.agents.extend(nodes.iter().cloned());
+        }
+    }
+    state.from_deleted.holds.retain(|node, _| state.node_records.hold(node).is_none());
+    requeue::volumes_with_admin_requests(state);
+    state.requeue.node_records = true;
+    state.requeue.lost_volumes = true;
+}
+
+pub fn capacity(state: &mut ClusterState, name: String, new: Option<Capacity>) {
+    state.requeue.capacities.extend(new.as_ref().map(|new| new.node.clone()));
+    let old = state.capacities.replace(name, new);
+    state.requeue.capacities.extend(old.map(|old| old.node));
+}

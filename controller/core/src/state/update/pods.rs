@@ -1,0 +1,42 @@
+//! Changes to pods, and to the workloads that Berth has scaled down.
+
+use super::requeue;
+use crate::{
+    objects::{Pod, Workload},
+    state::{cluster::ClusterState, workloads::volume_of},
+};
+
+pub fn pod(state: &mut ClusterState, uid: String, new: Option<Pod>) {
+    if state.pods.get(&uid) == new.as_ref() {
+        return;
+    }
+    requeue::pending_claims_of_pod(state, &uid);
+    if let Some(old) = state.pods.remove(&uid) {
+        requeue_agent_under_maintenance(state, &old);
+        // What the pod took of its node may let another pod fit there.
+        if old.node.is_some() && new.is_none() {
+            requeue::pending_claims(state);
+        }
+    }
+    if let Some(new) = new {
+        requeue_agent_under_maintenance(state, &new);
+        state.pods.insert(&uid, new);
+        requeue::pending_claims_of_pod(state, &uid);
+    }
+}
+
+/// On a cordoned node or pool, an image has a loop device only while a pod uses it.
+fn requeue_agent_under_maintenance(state: &mut ClusterState, pod: &Pod) {
+    if let Some(name) = &pod.node
+        && !pod.claims.is_empty()
+        && state.nodes.get(name).is_some_and(|node| node.cordoned || !node.cordoned_pools.is_empty())
+    {
+        state.requeue.agents.push(name.clone());
+    }
+}
+
+pub fn workload(state: &mut ClusterState, uid: String, new: Option<Workload>) {
+    state.requeue.volumes.extend(new.as_ref().and_then(volume_of).cloned());
+    let old = state.scaled_down.replace(uid, new);
+    state.requeue.volumes.extend(old.as_ref().and_then(volume_of).cloned());
+}

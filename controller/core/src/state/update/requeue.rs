@@ -1,0 +1,63 @@
+//! The sets of work that several kinds of change call for.
+
+use berth_shared::{ids::VolumeId, proto::VolumeState};
+
+use crate::state::{cluster::ClusterState, loss};
+
+/// For a new leader.
+pub fn everything(state: &mut ClusterState) {
+    let volumes = state.pvs.keys().chain(state.scaled_down.volumes()).chain(state.nodes.volumes_with_admin_requests());
+    state.requeue.volumes.extend(volumes.cloned());
+    state.requeue.agents.extend(state.agents.keys().chain(state.nodes.keys()).cloned());
+    state.requeue.capacities.extend(state.capacities.nodes().cloned());
+    state.requeue.storages = true;
+    state.requeue.node_records = true;
+    pending_claims(state);
+}
+
+/// What may be done about one lost volume depends on all the others.
+pub fn lost_volumes(state: &mut ClusterState) {
+    let lost: Vec<_> = loss::lost_pvs(state).map(|pv| pv.id.clone()).collect();
+    state.requeue.storages |= !lost.is_empty();
+    state.requeue.volumes.extend(lost);
+}
+
+pub(super) fn pending_claims(state: &mut ClusterState) {
+    state.requeue.volumes.extend(state.claims.pending.iter().cloned());
+}
+
+pub(super) fn pending_claims_of_pod(state: &mut ClusterState, uid: &str) {
+    let Some(pending) = state.pods.get(uid).and_then(|pod| pod.pending.as_ref()) else { return };
+    let claims = pending.claims.iter().filter_map(|name| state.claims.named(&pending.namespace, name));
+    let ids = claims.map(|claim| claim.new_volume_id());
+    state.requeue.volumes.extend(ids.filter(|id| state.claims.pending.contains(id)));
+}
+
+pub(super) fn volumes_with_admin_requests(state: &mut ClusterState) {
+    state.requeue.volumes.extend(state.nodes.volumes_with_admin_requests().cloned());
+}
+
+/// All that depends on a node's agent or on its pools.
+pub(super) fn node(state: &mut ClusterState, node: &str) {
+    let named = state.pvs.on_node(node).map(|pv| &pv.id);
+    let reported = state.agents.get(node).into_iter().flat_map(|agent| &agent.volumes);
+    let requested = state.nodes.get(node).into_iter().flat_map(|node| &node.admin_requests).map(|(id, _)| id);
+    state.requeue.volumes.extend(named.chain(reported).chain(requested).cloned());
+    state.requeue.capacities.push(node.into());
+    state.requeue.storages = true;
+    pending_claims(state);
+}
+
+/// A volume or its PV has changed, which may also have made or ended an orphan.
+pub(super) fn volume(state: &mut ClusterState, id: VolumeId) {
+    let is_orphan = state.orphaned_volumes(&id).next().is_some();
+    let orphans_changed = if is_orphan { state.orphans.insert(id.clone()) } else { state.orphans.remove(&id) };
+    state.requeue.storages |= orphans_changed;
+    // An agent's configuration lists its orphans, and the sizes of its frozen volumes.
+    for volume in state.agents.volumes(&id) {
+        if orphans_changed || volume.state == VolumeState::Frozen {
+            state.requeue.agents.push(volume.location.node.clone());
+        }
+    }
+    state.requeue.volumes.push(id);
+}

@@ -1,0 +1,83 @@
+//! The steps of the controller whose effect outlives its process. A test kills the controller after each of them.
+
+use berth_shared::crash;
+
+/// Each is displayed as it is in an error, after "cannot".
+#[derive(Clone, Copy, Debug, strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+pub enum DurableStep {
+    #[strum(to_string = "save the CA")]
+    SaveCa,
+    #[strum(to_string = "save the agents' certificate")]
+    SaveAgentCertificate,
+    #[strum(to_string = "create the class")]
+    CreateClass,
+    #[strum(to_string = "delete the old class")]
+    DeleteOldClass,
+    #[strum(to_string = "write the ConfigMap berth-nodes")]
+    WriteNodeRecords,
+    #[strum(to_string = "change the claim's selected node")]
+    SelectNode,
+    #[strum(to_string = "prepare the volume")]
+    Prepare,
+    #[strum(to_string = "save the PersistentVolume")]
+    SavePv,
+    #[strum(to_string = "commit the volume")]
+    Commit,
+    #[strum(to_string = "record the claim's wish to keep")]
+    RecordKeep,
+    #[strum(to_string = "record the cleanup settings")]
+    RefreshAnnotations,
+    #[strum(to_string = "set the PersistentVolume to Retain")]
+    SetRetain,
+    #[strum(to_string = "drop the finalizer")]
+    RemoveFinalizer,
+    #[strum(to_string = "delete the PersistentVolume")]
+    DeletePv,
+    #[strum(to_string = "begin the wipe")]
+    BeginWipe,
+    #[strum(to_string = "finish the wipe")]
+    FinishWipe,
+    #[strum(to_string = "drop the finalizer after the wipe")]
+    RemoveFinalizerAfterWipe,
+    #[strum(to_string = "create the wipe's Job")]
+    CreateWipeJob,
+    #[strum(to_string = "delete the wipe's Job")]
+    DeleteWipeJob,
+    #[strum(to_string = "update the claim's status")]
+    UpdateClaimStatus,
+    #[strum(to_string = "grow the volume")]
+    Expand,
+    #[strum(to_string = "raise the PersistentVolume's capacity")]
+    RaisePvCapacity,
+    #[strum(to_string = "scale the workload down")]
+    ScaleDown,
+    #[strum(to_string = "scale the workload up")]
+    ScaleUp,
+    #[strum(to_string = "mark the PersistentVolume as abandoned")]
+    MarkAbandoned,
+    #[strum(to_string = "delete the lost volume's claim")]
+    DeleteLostClaim,
+    #[strum(to_string = "delete the lost volume's pod")]
+    DeleteLostPod,
+    #[strum(to_string = "delete the abandoned PersistentVolume")]
+    DeleteAbandonedPv,
+    #[strum(to_string = "delete the old PersistentVolume")]
+    DeleteOldPv,
+    #[strum(to_string = "release the old PersistentVolume")]
+    ReleaseOldPv,
+    #[strum(to_string = "save the adopted PersistentVolume")]
+    SaveAdoptedPv,
+    #[strum(to_string = "import the volume")]
+    Import,
+    #[strum(to_string = "undo the import")]
+    Disown,
+    #[strum(to_string = "record how far the import is")]
+    RecordImportState,
+}
+
+impl DurableStep {
+    /// Call this as soon as the step has taken effect. It is a crash point in a debug build, and nothing otherwise.
+    pub fn done(self) {
+        crash::point(self.into());
+    }
+}

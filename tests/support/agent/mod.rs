@@ -1,0 +1,8 @@
+//! For the agent suite: a real agent in a scratch folder, and the calls to it. Start at [`node::TestNode`].
+
+pub mod devices;
+pub mod golden_node;
+pub mod inventory;
+pub mod lifecycle;
+pub mod node;
+pub mod requests;
