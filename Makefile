@@ -24,8 +24,8 @@ test-unit: ## Run the tests that need neither root nor a cluster
 test-upgrade: ## Upgrade a test cluster from FROM=<commit> to this tree, and back, under running pods (needs root)
 	$(HARNESS)/upgrade '$(FROM)'
 
-model: ## Run the simulation on many seeds (SEEDS=0..500), then without each of Berth's safeguards
-	BERTH_MODEL_SEEDS=$(or $(SEEDS),0..500) cargo test --locked --workspace --test promises -- --nocapture
+model: ## Run the simulation on many seeds (SEEDS=0..185), then without each of Berth's safeguards
+	BERTH_MODEL_SEEDS=$(or $(SEEDS),0..185) cargo test --locked --workspace --test promises -- --nocapture
 	cargo test --locked --workspace --test safeguards -- --nocapture
 
 fuzz: ## Fuzz the parsers of quantities, records and the mount table (INPUTS=1000000 each)

@@ -104,13 +104,14 @@ fn what_a_crash_left_between_two_steps_is_finished_at_the_next_start() {
 fn a_bad_record_freezes_that_volume_alone_until_it_is_mended() {
     let mut node = TestNode::start();
     let pool = node.offer(&node.tmpfs("disk", 16));
-    let [newer, torn, missing, healthy] = ["a", "b", "c", "d"].map(|claim| node.volume(&pool, claim));
+    let [newer, torn, missing, healthy, device] = ["a", "b", "c", "d", "e"].map(|claim| node.volume(&pool, claim));
     node.sh("cd disk/volumes
         sed -i 's/\"version\": 1/\"version\": 2/' pvc-a/record.json
         truncate -s 20 pvc-b/record.json
+        sed -i 's/Directory/Device/' pvc-e/record.json
         mv pvc-c/record.json ../saved");
     node.restart();
-    for volume in [&newer, &torn, &missing] {
+    for volume in [&newer, &torn, &missing, &device] {
         assert_eq!(node.clean(volume).unwrap_err().code(), Code::DataLoss);
         assert_eq!(node.clean_if(volume, Some(Condition::OnlyIfUncommitted(true))).unwrap_err().code(), Code::DataLoss);
         assert!(is_intact(volume));

@@ -118,6 +118,7 @@ fn volumes_are_undeleted_adopted_and_purged_and_nothing_is_lost_unasked() {
         await_gone(&pv.url());
     }
     assert_eq!(items(&format!("orphans {namespace}")).len(), 2);
+    expect(&format!("adopt {} heir --reserve {namespace}", orphan.name()), 0, "It is reserved");
     expect(&format!("adopt {} heir {namespace}", orphan.name()), 0, "The claim is bound");
     assert!(fixture.await_bound("heir").is_intact());
 

@@ -23,9 +23,9 @@ use crate::{
     },
 };
 
-/// The tracing span for work on a volume.
+/// The tracing span for work on a volume. It has no parent, since a wipe's task outlives the call that starts it.
 pub fn span((pool, id): &VolumeKey) -> tracing::Span {
-    tracing::error_span!("volume", volume = %id, %pool)
+    tracing::error_span!(parent: None, "volume", volume = %id, %pool)
 }
 
 /// Runs one operation on a volume, with the volume's lock held and its pool's identity checked.

@@ -122,7 +122,9 @@ fn wipe(host: &Host, folder: Dir, device: &AttachedDevice, context: &WipeContext
         if !cleanup.is_script() {
             scope.spawn(move || exit_on_stall(context.progress, cleanup.stall_timeout(), &ended));
         }
-        at_low_io_priority(|| wipe_device(folder, &host.dev, device, context)).context("cannot wipe the device")
+        let span = tracing::error_span!("volume", volume = %context.record.id, pool = %device.id);
+        let work = || span.in_scope(|| wipe_device(folder, &host.dev, device, context));
+        at_low_io_priority(work).context("cannot wipe the device")
     })
 }
 

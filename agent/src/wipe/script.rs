@@ -135,7 +135,8 @@ fn kill_and_reap(group: Pid) {
     while Instant::now() < deadline {
         match waitpid(any_member, Some(WaitPidFlag::WNOHANG)) {
             Ok(WaitStatus::StillAlive) => sleep(Duration::from_millis(10)),
-            Ok(_) => {}
+            // nix returns EINVAL after it has reaped a process that a real-time signal killed.
+            Ok(_) | Err(Errno::EINVAL) => {}
             Err(_) => break,
         }
     }
@@ -172,5 +173,23 @@ impl Output {
     fn printable_tail(&self) -> String {
         let mut escaped = text::printable(String::from_utf8_lossy(&self.tail).trim(), usize::MAX);
         escaped.split_off(escaped.ceil_char_boundary(escaped.len().saturating_sub(TAIL_BYTES)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[allow(clippy::zombie_processes, reason = "the function under test reaps them")]
+    fn a_group_is_reaped_whole_although_a_real_time_signal_has_killed_a_member() {
+        let first = Command::new("sh").args(["-c", "kill -40 $$"]).process_group(0).spawn().unwrap();
+        let group = Pid::from_raw(first.id().cast_signed());
+        let second = Command::new("sleep").arg("30").process_group(group.as_raw()).spawn().unwrap();
+        while !std::fs::read_to_string(format!("/proc/{group}/stat")).unwrap().contains(") Z ") {
+            sleep(Duration::from_millis(1));
+        }
+        kill_and_reap(group);
+        assert!(!Path::new(&format!("/proc/{}", second.id())).exists());
     }
 }

@@ -127,14 +127,14 @@ pub async fn bind(
         claims.create(&PostParams::default(), &new_claim.into()).await.context("cannot create the claim")?;
     }
 
-    let key = format!("{ADOPT_PREFIX}{id}");
-    node_annotations::set(cluster, &volume.node, &key, Some(&format!("{namespace}/{name}@{}", volume.token))).await?;
-    let has_new_pv_uid = async || {
-        let inventory = view.fetch_inventory(cluster, &volume.node).await?;
-        Ok(inventory.volumes.iter().any(|reported| reported.id == volume.id && reported.pv_uid != volume.token))
-    };
-    cluster.wait_until("the volume is adopted", has_new_pv_uid).await?;
-    node_annotations::set(cluster, &volume.node, &key, None).await?;
+    // After `--reserve`, the volume has its new PV. A second request would never be carried out, and would stay.
+    let is_reserved_already = pv.is_some_and(|pv| {
+        let owns_volume = pv.uid.as_str() == volume.token && pv.node() == Some(&volume.node) && !pv.deleting;
+        owns_volume && pv.reserved_for == Some((namespace.into(), name.into()))
+    });
+    if !is_reserved_already {
+        request_new_pv(cluster, view, volume, &format!("{namespace}/{name}")).await?;
+    }
     if options.reserve {
         return output::print_line("It is reserved, and binds once the claim exists and has no other volume.");
     }
@@ -145,6 +145,18 @@ pub async fn bind(
         "the claim took {pv_name} meanwhile: delete it, and the next of its name gets {id}"
     );
     output::print_line("The claim is bound.")
+}
+
+/// Annotates the Node with the request, and removes that once the agent has recorded the new PV's UID.
+async fn request_new_pv(cluster: &Cluster, view: &ClusterView, volume: &VolumeRow, claim: &str) -> anyhow::Result<()> {
+    let key = format!("{ADOPT_PREFIX}{}", volume.id);
+    node_annotations::set(cluster, &volume.node, &key, Some(&format!("{claim}@{}", volume.token))).await?;
+    let has_new_pv_uid = async || {
+        let inventory = view.fetch_inventory(cluster, &volume.node).await?;
+        Ok(inventory.volumes.iter().any(|reported| reported.id == volume.id && reported.pv_uid != volume.token))
+    };
+    cluster.wait_until("the volume is adopted", has_new_pv_uid).await?;
+    node_annotations::set(cluster, &volume.node, &key, None).await
 }
 
 /// A claim that can bind only to this volume.

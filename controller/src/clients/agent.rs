@@ -66,7 +66,7 @@ pub struct AgentClient {
     /// By pool ID.
     call_limits: Mutex<HashMap<String, Arc<Semaphore>>>,
     /// The revision of the agent's inventory that the cluster's state has.
-    /// Calls wait for it in turn. Tokio wakes several receivers in a random order, which no seed of the simulation repeats.
+    /// Calls wait for it in turn. Tokio wakes several receivers in a random order, which a simulation cannot repeat.
     revision: tokio::sync::Mutex<watch::Receiver<u64>>,
 }
 

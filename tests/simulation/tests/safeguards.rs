@@ -1,4 +1,4 @@
-//! Shows that the simulation can fail. A safeguard is switched off in the whole process, so this test has one to itself.
+//! Shows that the simulation can fail. A safeguard is off in the whole process, so no other test may be in this file.
 //!
 //! A release build has no switch.
 #![cfg(debug_assertions)]

@@ -132,7 +132,7 @@ impl Expansion {
                     error.message
                 );
                 let wait = Wait::new(self.claim_reference(), Reason::VolumeResizeFailed, &message);
-                if self.resize.is_marked_infeasible() {
+                if self.resize.reports_infeasible(&message) {
                     Ok(Step::Wait(wait))
                 } else {
                     Ok(Step::MarkInfeasible(Status::Infeasible(message), wait))

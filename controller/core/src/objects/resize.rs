@@ -52,7 +52,17 @@ impl Resize {
         self.condition(kind).is_some()
     }
 
-    /// Whether the status says that the size which is requested now does not fit.
+    /// Whether the status has this reason why the requested size does not fit, or another for the same size. Where
+    /// Kubernetes drops `allocatedResources`, nothing says what size another reason was for.
+    pub fn reports_infeasible(&self, why: &str) -> bool {
+        let Some(condition) = self.condition(ResizeCondition::ControllerResizeError) else { return false };
+        match self.allocated {
+            Some(size) => size == self.requested,
+            None => condition.message.as_deref() == Some(why),
+        }
+    }
+
+    /// Whether the status says that the size which is requested now does not fit, or may be saying that.
     pub fn is_marked_infeasible(&self) -> bool {
         self.has(ResizeCondition::ControllerResizeError) && self.allocated.is_none_or(|size| size == self.requested)
     }
@@ -93,6 +103,15 @@ mod tests {
         let failed = json!([{"type": "ControllerResizeError", "status": "True", "message": "any words"}]);
         assert!(resize("2Mi", failed.clone()).is_marked_infeasible());
         assert!(!resize("9Mi", failed).is_marked_infeasible());
+    }
+
+    #[test]
+    fn a_failure_is_written_anew_where_kubernetes_drops_the_size_that_it_was_for() {
+        let failed = json!([{"type": "ControllerResizeError", "status": "True", "message": "cannot grow to 9Mi"}]);
+        let without_size = Resize { allocated: None, ..resize("2Mi", failed.clone()) };
+        assert!(without_size.reports_infeasible("cannot grow to 9Mi"));
+        assert!(!without_size.reports_infeasible("cannot grow to 2Mi"));
+        assert!(resize("2Mi", failed).reports_infeasible("other words"));
     }
 
     #[test]

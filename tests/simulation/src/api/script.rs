@@ -140,7 +140,8 @@ async fn delete_pv(script: &mut Script) {
     let late = json!({"metadata": {"finalizers": ["example.com/late"]}});
     script.record("add a finalizer while it is being deleted", "PATCH", path, STRATEGIC, late).await;
 
-    let remove = |uid: &str, finalizers: &[&str]| json!({"metadata": {"uid": uid, "$deleteFromPrimitiveList/finalizers": finalizers}});
+    let directive = "$deleteFromPrimitiveList/finalizers";
+    let remove = |uid: &str, finalizers: &[&str]| json!({"metadata": {"uid": uid, directive: finalizers}});
     script.record("remove a finalizer of another UID", "PATCH", path, STRATEGIC, remove("other", &[FINALIZER])).await;
     script.record("remove a finalizer", "PATCH", path, STRATEGIC, remove(uid, &[FINALIZER])).await;
     script.record("remove it again", "PATCH", path, STRATEGIC, remove(uid, &[FINALIZER])).await;

@@ -1,7 +1,8 @@
 //! A controller's watch of an agent's inventory. It sends changes only when it is told to, so it can fall behind.
 //!
-//! The pools are on a filesystem that others use too. So that a seed repeats itself, free space is rounded down to whole
-//! claims. A call then ends with an empty change whether or not others have written, and that is never delayed by itself.
+//! The pools are on a filesystem that others use too. So that a seed repeats itself, free space is rounded down to
+//! whole claims. Each call also ends with an empty change, whether or not others have written, which is never delayed
+//! by itself.
 
 use std::collections::{BTreeMap, VecDeque};
 

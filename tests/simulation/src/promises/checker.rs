@@ -93,7 +93,7 @@ impl Checker {
             require!(
                 Promise::SpaceIsPromisedOnce,
                 promised <= self.capacity,
-                "node {} has promised {records:?}",
+                "node {} has promised {promised} bytes",
                 node.name
             );
             self.tenants.check_data(api, node, &records, &self.consent, counts)?;

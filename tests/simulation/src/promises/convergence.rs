@@ -99,6 +99,7 @@ impl FinalState<'_> {
             let is_original = self.record_of(pv).is_none_or(|record| record.pv_uid.as_deref() == Some(pv.uid()));
             let is_possible = self.can_import
                 && is_original
+                && !self.is_adoption_asked(self.node_of(pv), &volume_id(pv))
                 && self.has_pool_of(pv)
                 && Path::new(pv.text("/spec/local/path")).exists();
             require!(AWaitIsExplained, !is_possible, "the import of {name} stays {state}");
@@ -112,6 +113,7 @@ impl FinalState<'_> {
         let subjects = [name, claim.as_ref().map_or(name, |claim| claim.name())];
         let is_being_adopted = self.nodes.iter().any(|node| self.is_adoption_asked(node, &volume_id(pv)));
         match record {
+            // `check_volume` requires the adoption's Event.
             _ if is_being_adopted && claim.is_none() => Ok(()),
             Some(record) if record.pv_uid.as_deref() == Some(pv.uid()) => self.check_owned_volume(pv, &record, counts),
             _ if is_being_adopted => Ok(()),
