@@ -583,6 +583,360 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+# Source: berth/templates/crd.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: localvolumemoves.storage.berth.dev
+spec:
+  group: storage.berth.dev
+  names:
+    kind: LocalVolumeMove
+    plural: localvolumemoves
+    singular: localvolumemove
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.claim.namespace
+      name: Namespace
+      type: string
+    - jsonPath: .spec.claim.name
+      name: Claim
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.volumes[0].source.node
+      name: From
+      type: string
+    - jsonPath: .status.volumes[0].destination.node
+      name: To
+      type: string
+    - jsonPath: .status.progress.percent
+      name: Percent
+      type: integer
+    - jsonPath: .status.expectedPause
+      name: Pause
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.message
+      name: Message
+      priority: 1
+      type: string
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          LocalVolumeMove moves a claim's volume, and the other volumes of its pods, to
+          another node or disk. Deleting it before the cutover is decided cancels it.
+        properties:
+          spec:
+            description: The volume to move, and where to.
+            properties:
+              bandwidthLimit:
+                description: "The most bytes a second to copy while the pods run, such as 200Mi. Default: no limit."
+                maxLength: 24
+                nullable: true
+                type: string
+              claim:
+                description: >-
+                  A claim that is bound to one of Berth's volumes. It keeps its name and its UID.
+                  Immutable.
+                properties:
+                  name:
+                    description: The claim's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                  namespace:
+                    description: The claim's namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
+              cutover:
+                default: Auto
+                description: >-
+                  Auto stops the pods as soon as the copy has caught up. Manual keeps the copy
+                  fresh until this is set to Auto.
+                enum:
+                - Auto
+                - Manual
+                type: string
+              cutoverTimeout:
+                default: 5m
+                description: >-
+                  How long stopping the pods and copying the rest may take. The source is then
+                  put back.
+                maxLength: 24
+                pattern: ^([0-9]{1,6}[hms]){1,3}$
+                type: string
+              keepSourceFor:
+                default: 1h
+                description: >-
+                  How long the old copy is kept after the move, such as 24h. It holds its space
+                  meanwhile.
+                maxLength: 24
+                pattern: ^([0-9]{1,6}[hms]){1,3}$
+                type: string
+              node:
+                description: "The node to move to. Default: Berth chooses among the other nodes. Immutable."
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
+              pool:
+                description: |-
+                  The path or the ID of the pool or device to move to. With the volume's own node, this changes disks. Default:
+                  Berth chooses. Immutable.
+                maxLength: 1024
+                nullable: true
+                pattern: ^(/[^\x00-\x1f\x7f]+|[a-z0-9][-a-z0-9]*)$
+                type: string
+            required:
+            - claim
+            type: object
+            x-kubernetes-validations:
+            - message: "claim, node and pool are immutable: delete this move, and create another"
+              rule: >-
+                self.claim == oldSelf.claim && self.?node == oldSelf.?node && self.?pool ==
+                oldSelf.?pool
+            - message: cutoverTimeout must be at least 5s
+              rule: duration(self.cutoverTimeout) >= duration('5s')
+            - message: bandwidthLimit must be a size from 64Ki to below 1Pi, such as 200Mi
+              rule: "!has(self.bandwidthLimit) || isQuantity(self.bandwidthLimit) && !quantity(self.bandwidthLimit).isLessThan(quantity('64Ki')) && quantity(self.bandwidthLimit).isLessThan(quantity('1Pi'))"
+          status:
+            description: >-
+              How far the move is. It is also Berth's record of the cutover, so do not edit
+              it.
+            nullable: true
+            properties:
+              completedAt:
+                description: When the move succeeded or failed.
+                format: date-time
+                nullable: true
+                type: string
+              conditions:
+                description: "Copied: the copy has caught up. Waiting: something holds the move up. Succeeded: Unknown until it has ended."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              cutover:
+                description: Present from the start of the cutover.
+                nullable: true
+                properties:
+                  decidedAt:
+                    description: When that was decided.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  decision:
+                    description: >-
+                      Forward to the destination, or Back to the source. It is written once, for all
+                      volumes.
+                    enum:
+                    - Forward
+                    - Back
+                    - null
+                    nullable: true
+                    type: string
+                  persistentVolumesReplaced:
+                    description: Whether each PersistentVolume has been created anew.
+                    type: boolean
+                  reason:
+                    description: Why the move goes back.
+                    type: string
+                  startedAt:
+                    description: cutoverTimeout counts from this time.
+                    format: date-time
+                    type: string
+                required:
+                - startedAt
+                type: object
+              expectedPause:
+                description: >-
+                  How long the cutover would take now, such as 2s. The pods' own time to stop and
+                  to start comes on top.
+                nullable: true
+                type: string
+              message:
+                description: What the move does or waits for, or how it has ended.
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                type: integer
+              phase:
+                description: Pending, Copying, CuttingOver, and then Succeeded or Failed.
+                enum:
+                - Pending
+                - Copying
+                - CuttingOver
+                - Succeeded
+                - Failed
+                type: string
+              progress:
+                description: The running or latest pass of the copy, over all volumes.
+                nullable: true
+                properties:
+                  bytesPerSecond:
+                    description: The rate of the pass so far.
+                    format: int64
+                    type: integer
+                  doneBytes:
+                    description: What the pass has copied or found unchanged.
+                    format: int64
+                    type: integer
+                  pass:
+                    description: The first pass copies everything, and each later one what has changed.
+                    format: int64
+                    type: integer
+                  percent:
+                    description: doneBytes as a part of totalBytes.
+                    format: int64
+                    type: integer
+                  secondsLeft:
+                    description: Until the end of the pass, at that rate.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  totalBytes:
+                    description: >-
+                      What the volumes hold. For a directory it is an estimate until the first pass
+                      has ended.
+                    format: int64
+                    type: integer
+                type: object
+              volumes:
+                description: The volumes that move together, that of spec.claim first.
+                items:
+                  properties:
+                    claim:
+                      description: The name of its claim.
+                      type: string
+                    claimUid:
+                      description: The UID of its claim.
+                      type: string
+                    destination:
+                      description: Where it is moved to.
+                      properties:
+                        node:
+                          description: The node's name.
+                          type: string
+                        pool:
+                          description: The path of the pool or device.
+                          type: string
+                        poolId:
+                          description: The ID of the pool or device.
+                          type: string
+                      required:
+                      - node
+                      - pool
+                      - poolId
+                      type: object
+                    id:
+                      description: The ID that all its copies have.
+                      type: string
+                    persistentVolume:
+                      description: The name of its PersistentVolume, which stays.
+                      type: string
+                    persistentVolumeUid:
+                      description: The UID of its PersistentVolume before the cutover.
+                      type: string
+                    savedPersistentVolume:
+                      description: "During the cutover: the PersistentVolume to create, as JSON."
+                      nullable: true
+                      type: string
+                    source:
+                      description: Where it is moved from.
+                      properties:
+                        node:
+                          description: The node's name.
+                          type: string
+                        pool:
+                          description: The path of the pool or device.
+                          type: string
+                        poolId:
+                          description: The ID of the pool or device.
+                          type: string
+                      required:
+                      - node
+                      - pool
+                      - poolId
+                      type: object
+                  required:
+                  - claim
+                  - claimUid
+                  - destination
+                  - id
+                  - persistentVolume
+                  - persistentVolumeUid
+                  - source
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: LocalVolumeMove
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
 
 ---
 # Source: berth/templates/rbac.yaml
@@ -599,8 +953,11 @@ rules:
     resources: [localstorages]
     verbs: [list, watch]
   - apiGroups: [storage.berth.dev]
-    resources: [localstorages/status]
+    resources: [localstorages/status, localvolumemoves/status]
     verbs: [patch]
+  - apiGroups: [storage.berth.dev]
+    resources: [localvolumemoves]
+    verbs: [get, list, watch, patch]
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list, watch, create, patch, delete]
@@ -619,6 +976,12 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, delete]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -742,6 +1105,7 @@ spec:
             - {name: BERTH_HOST_ROOTS, value: "/var/lib/berth/pools,/mnt"}
             - {name: BERTH_DEVICE_ROOTS, value: "/dev/disk"}
             - {name: BERTH_MAX_DEVICE_WIPES, value: "4"}
+            - {name: BERTH_TRANSFER_PORT, value: "8932"}
             - {name: BERTH_KUBELET_DIR, value: "/var/lib/kubelet"}
             - {name: BERTH_HOST_MOUNTINFO, value: /host/mountinfo}
             - {name: BERTH_HOST_DEV, value: /host/dev}
@@ -751,6 +1115,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 8929}
             - {name: http, containerPort: 8931}
+            - {name: transfer, containerPort: 8932}
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
@@ -860,6 +1225,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - {name: BERTH_PUBLISH_CAPACITY, value: "true"}
             - {name: BERTH_API_TIMEOUT, value: "15s"}
+            - {name: BERTH_MAX_MOVES_PER_NODE, value: "2"}
             - {name: BERTH_LOG, value: "info"}
             - {name: BERTH_LOG_FORMAT, value: "text"}
           ports:

@@ -85,3 +85,17 @@ tests:
           - exp_labels: {severity: info}
             exp_annotations: {summary: 4 volumes hold data and have no PersistentVolume. Run kubectl berth orphans.}
       - {eval_time: 80m, alertname: BerthOrphans}
+  - interval: 1m
+    input_series:
+      - {series: 'berth_controller_move_waiting{move="stuck", reason="DisruptionBudget"}', values: 1x10 stale}
+      - {series: 'berth_controller_move_waiting{move="stuck", reason="Retrying"}', values: _x10 1x20 stale}
+      - {series: 'berth_controller_move_waiting{move="held", reason="Held"}', values: 1x60}
+      - {series: 'berth_controller_move_waiting{move="queued", reason="Queued"}', values: 1x60}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: BerthMoveStuck}
+      - eval_time: 20m
+        alertname: BerthMoveStuck
+        exp_alerts:
+          - exp_labels: {severity: warning, move: stuck}
+            exp_annotations: {summary: The move stuck does not get on. Run kubectl berth moves.}
+      - {eval_time: 40m, alertname: BerthMoveStuck}

@@ -5,9 +5,10 @@ use std::{fs, net::Ipv4Addr, sync::Arc, time::Duration};
 use anyhow::{Context, ensure};
 use berth_shared::{
     process,
-    proto::{CleanResponse, WatchResponse, provisioner_server::Provisioner},
+    proto::{CleanResponse, WatchResponse, mover_server::Mover, provisioner_server::Provisioner},
     web,
 };
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use prometheus_client::registry::Registry;
 use tokio::{
     net::TcpListener,
@@ -22,7 +23,9 @@ use crate::{
     fs::Dir,
     grpc::{
         listeners,
+        mover::MoverService,
         service::{Service, Streamed},
+        transfer,
     },
     host::{DevDir, Host, facts, roots::Roots},
     metrics::Metrics,
@@ -70,6 +73,8 @@ fn start(options: &Options, registry: &mut Registry, stop: CancellationToken) ->
         DeviceLinks::create(&options.run_dir).context("cannot make the folder of links in --run-dir")?,
     );
     let storage = Arc::new(storage.context("cannot read the loop devices")?);
+    let received_bytes = storage.transfers.received_bytes.clone();
+    registry.register("copied_bytes", "Bytes of volumes that were received for moves", received_bytes);
     let scripts = options.cleanup_scripts.clone();
     let wipes = Wipes::new(storage.clone(), scripts, WipeMetrics::register(registry), options.max_device_wipes.get());
     let link_roots = Roots([&options.host_roots[..], &options.device_roots].concat());
@@ -84,6 +89,17 @@ fn start(options: &Options, registry: &mut Registry, stop: CancellationToken) ->
 pub fn embedded(options: &Options) -> anyhow::Result<Embedded> {
     start(options, &mut Registry::default(), CancellationToken::new()).map(|service| Box::new(service) as Embedded)
 }
+
+/// Like [`embedded`], with the service for moves. The embedded agents of one process can copy from each other.
+#[doc(hidden)]
+pub fn embedded_with_mover(options: &Options) -> anyhow::Result<(Embedded, EmbeddedMover)> {
+    let service = start(options, &mut Registry::default(), CancellationToken::new())?;
+    let mover = MoverService { service: service.clone(), tls_dir: options.tls_dir.clone(), transfer_port: 0 };
+    Ok((Box::new(service), Box::new(mover)))
+}
+
+#[doc(hidden)]
+pub type EmbeddedMover = Box<dyn Mover>;
 
 #[doc(hidden)]
 pub type Embedded = Box<dyn Provisioner<WatchStream = Streamed<WatchResponse>, CleanStream = Streamed<CleanResponse>>>;
@@ -117,6 +133,10 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     if let Err(error) = listeners::tls_config(&options.tls_dir) {
         tracing::warn!(error = format!("{error:#}"), "not ready until the certificate is mended");
     }
+    // Each pass of a copy holds a few hundred descriptors.
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard)
+        .context("cannot raise the limit of open files")?;
     let stop = CancellationToken::new();
     let mut registry = Registry::with_prefix("berth_agent");
     let service = start(&options, &mut registry, stop.clone())?;
@@ -124,6 +144,8 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     let read_only = Service { read_only: true, ..service.clone() };
     let socket = listeners::socket(&options.run_dir).context("cannot make agent.sock in --run-dir")?;
     let grpc = web::listen(options.address, options.grpc_port).await.context("cannot listen on --grpc-port")?;
+    let transfers =
+        web::listen(options.address, options.transfer_port).await.context("cannot listen on --transfer-port")?;
     let inspect = TcpListener::bind((Ipv4Addr::LOCALHOST, options.inspect_port))
         .await
         .context("cannot listen on --inspect-port")?;
@@ -132,11 +154,17 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     facts::log_in_background(storage.roots.clone());
 
     let tls_dir = options.tls_dir.clone();
+    let mover = MoverService {
+        service: service.clone(),
+        tls_dir: tls_dir.clone(),
+        transfer_port: transfers.local_addr()?.port(),
+    };
     let readiness = move || listeners::tls_config(&options.tls_dir).map(drop).map_err(|error| format!("{error:#}"));
     tokio::select! {
-        result = listeners::serve(service, listeners::authenticated(grpc, tls_dir)) => result?,
-        result = listeners::serve(read_only.clone(), UnixListenerStream::new(socket)) => result?,
-        result = listeners::serve(read_only, TcpListenerStream::new(inspect)) => result?,
+        result = listeners::serve(service, Some(mover), listeners::authenticated(grpc, tls_dir.clone())) => result?,
+        result = listeners::serve(read_only.clone(), None, UnixListenerStream::new(socket)) => result?,
+        result = listeners::serve(read_only, None, TcpListenerStream::new(inspect)) => result?,
+        result = transfer::serve(listeners::of_other_agents(transfers, tls_dir)) => result?,
         result = web::serve(http, registry, readiness) => result?,
         result = surveyor.run() => result?,
         result = measure::run(storage.clone()) => result?,

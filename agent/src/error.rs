@@ -45,6 +45,14 @@ pub enum Error {
     Wiping,
     #[error("the volume belongs to the PersistentVolume with UID {0}")]
     OtherOwner(Uid),
+    #[error("the volume is sealed, since it is the source of a move")]
+    Sealed,
+    #[error("the volume is a copy that a move is still filling")]
+    Filling,
+    #[error("the copy is abandoned, and is about to be wiped")]
+    Abandoned,
+    #[error("the pool has another copy of the volume")]
+    OtherCopy,
     #[error("the volume is frozen: {0}")]
     Frozen(String),
     #[error("cannot {step}")]
@@ -72,6 +80,10 @@ impl From<Error> for Status {
             | Error::PoolUnusable { .. }
             | Error::NotOffered(_)
             | Error::NotImportable(_)
+            | Error::Sealed
+            | Error::Filling
+            | Error::Abandoned
+            | Error::OtherCopy
             | Error::Wiping => Code::FailedPrecondition,
             Error::NoSpace { .. } | Error::DiskTooSmall(_) => Code::ResourceExhausted,
             Error::Hung(_) | Error::Busy(_) => Code::Unavailable,

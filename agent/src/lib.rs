@@ -1,6 +1,6 @@
 //! Berth's node agent: it keeps the node's pools, devices and volumes, and serves them over gRPC.
 //!
-//! Each folder imports only from those after it: `grpc`, `monitor`, `ops`, `backend`, `wipe`, `volume`, `inventory`,
+//! Each folder imports only from those after it: `grpc`, `monitor`, `ops`, `backend`, `wipe`, `volume`, `transfer`, `inventory`,
 //! `discovery`, `pool`, `device`, `host`, `fs`, `sys`.
 
 mod backend;
@@ -24,9 +24,10 @@ mod options;
 mod pool;
 mod problem;
 mod sys;
+mod transfer;
 mod volume;
 mod watchdog;
 mod wipe;
 
-pub use daemon::{Embedded, embedded, run};
+pub use daemon::{Embedded, EmbeddedMover, embedded, embedded_with_mover, run};
 pub use options::Options;

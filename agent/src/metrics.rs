@@ -78,7 +78,7 @@ fn pool_gauges(pools: &[Pool]) -> Vec<Gauge> {
 fn volume_gauges(volumes: &[Volume]) -> Vec<Gauge> {
     let gauge = |name, help, value: fn(&Volume) -> Option<u64>| {
         let labels = |volume: &Volume| {
-            let claim = volume.claim.clone().filter(|_| !volume.pv_uid.is_empty())?;
+            let claim = volume.claim.clone().filter(|_| !volume.pv_uid.is_empty() && volume.seal.is_none())?;
             Some(vec![
                 ("namespace", claim.namespace),
                 ("persistentvolumeclaim", claim.name),

@@ -52,6 +52,9 @@ pub struct Options {
     /// The port for the controller, with mutual TLS
     #[arg(long, env = "BERTH_GRPC_PORT", default_value_t = AGENT_PORT)]
     pub(crate) grpc_port: u16,
+    /// The port from which other agents copy the volumes that are moved [default: any free port]
+    #[arg(long, env = "BERTH_TRANSFER_PORT", default_value_t = 0, hide_default_value = true)]
+    pub(crate) transfer_port: u16,
     /// The port of the read-only service on 127.0.0.1
     #[arg(long, env = "BERTH_INSPECT_PORT", default_value_t = 8930)]
     pub(crate) inspect_port: u16,

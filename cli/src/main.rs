@@ -4,6 +4,7 @@
 //! - `view`: the cluster's objects and the agents' inventories, which most commands start from.
 //! - `clients`: requests to the API server and to the agents.
 //! - `rows` and `output`: the tables and the JSON.
+//! - `moves`: planning, creating and following moves.
 //! - `import`: taking over another provisioner's configuration and volumes.
 
 mod clients;
@@ -11,6 +12,7 @@ mod commands;
 mod confirm;
 mod import;
 mod lookup;
+mod moves;
 mod options;
 mod outcome;
 mod output;

@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use berth_shared::bytes::Bytes;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::import::source::Source;
@@ -74,11 +75,19 @@ pub enum Command {
     },
     /// Say for each node whether it could take a claim
     Why { claim: String },
+    /// Move a claim's volume to another node or disk while its pods run, and then restart them there
+    ///
+    /// For a claim that is being moved, this follows or changes that move. Ending the command does not end the move.
+    Move(MoveOptions),
+    /// List the moves
+    Moves(NodeFilter),
+    /// Cordon a node's storage or one disk, move its volumes away, and say whether it can be removed
+    Drain(DrainOptions),
     /// Bind an orphan, or a retained, restored or moved volume, to a claim
     Adopt(AdoptOptions),
     /// Take back a released volume that has not been wiped yet
     Undelete(AdoptOptions),
-    /// Wipe an orphan
+    /// Wipe an orphan, or the old copy that a move has kept
     Purge {
         volume: String,
         #[command(flatten)]
@@ -158,6 +167,57 @@ pub struct AdoptOptions {
     /// Reserve the volume for the claim, and leave creating that to you or to a StatefulSet
     #[arg(long)]
     pub reserve: bool,
+    #[command(flatten)]
+    pub change: ChangeOptions,
+}
+
+#[derive(Args)]
+pub struct MoveOptions {
+    pub claim: String,
+    /// The node to move to. With the volume's own node and --pool, it changes disks [default: Berth chooses another node]
+    #[arg(long, value_name = "NODE")]
+    pub to: Option<String>,
+    /// The pool or device to move to, by its path or ID [default: Berth chooses]
+    #[arg(long, value_name = "PATH")]
+    pub pool: Option<String>,
+    /// Let a move that is held cut over
+    #[arg(long, conflicts_with_all = ["hold", "cancel"])]
+    pub cutover: bool,
+    /// End the claim's move, and leave the volume where it was
+    #[arg(long, conflicts_with_all = ["hold", "to", "pool"])]
+    pub cancel: bool,
+    #[command(flatten)]
+    pub settings: MoveSettings,
+    #[command(flatten)]
+    pub change: ChangeOptions,
+}
+
+#[derive(Args)]
+pub struct MoveSettings {
+    /// Keep the copy fresh, and evict no pod until kubectl berth move CLAIM --cutover
+    #[arg(long)]
+    pub hold: bool,
+    /// The most to copy each second while the pods run, such as 200Mi [default: no limit]
+    #[arg(long, value_name = "SIZE")]
+    pub bandwidth_limit: Option<Bytes>,
+    /// How long the cutover may take before the source is put back [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub cutover_timeout: Option<Duration>,
+    /// How long the old copy is kept [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub keep_source_for: Option<Duration>,
+    /// Return at once
+    #[arg(long)]
+    pub no_wait: bool,
+}
+
+#[derive(Args)]
+pub struct DrainOptions {
+    pub node: String,
+    /// Only this pool or device, by its ID or path
+    pub disk: Option<String>,
+    #[command(flatten)]
+    pub settings: MoveSettings,
     #[command(flatten)]
     pub change: ChangeOptions,
 }

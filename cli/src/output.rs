@@ -26,6 +26,19 @@ pub fn print_line(line: impl AsRef<str>) -> anyhow::Result<()> {
     print_unescaped(&format!("{}\n", text::printable(line.as_ref(), 4096)))
 }
 
+pub fn is_json_or_yaml(format: Option<Format>) -> bool {
+    matches!(format, Some(Format::Json | Format::Yaml))
+}
+
+/// Prints a line that must not get into JSON or YAML. With those it goes to standard error.
+pub fn print_note(format: Option<Format>, line: impl AsRef<str>) -> anyhow::Result<()> {
+    if is_json_or_yaml(format) {
+        eprint_line(line);
+        return Ok(());
+    }
+    print_line(line)
+}
+
 /// Prints to standard error.
 pub fn eprint_line(line: impl AsRef<str>) {
     eprintln!("{}", text::printable(line.as_ref(), 4096));

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
 use berth_api::{
-    LocalStorage,
+    LocalStorage, LocalVolumeMove,
     decode::{Decoded, Object},
     names::{self, node_records},
 };
 use berth_core::{
     decide::priority,
     events::Event,
-    objects::{AgentPod, AnyPv, Claim, Class, Node, NodeRecords, Pod},
+    objects::{AgentPod, AnyPv, Claim, Class, Move, Node, NodeRecords, Pod},
     state::{ClusterState, update},
 };
 use berth_shared::{
@@ -105,6 +105,13 @@ impl ClusterView {
             cluster.list_readable::<v1::Pod>(part_of_berth),
         )?;
         let mut state = ClusterState::default();
+        // A move deletes and creates PVs. Read after them, it accounts for any that was missing.
+        for object in cluster.list_if_served::<LocalVolumeMove>().await? {
+            record_if_unreadable(&mut state, &object);
+            if let Some(found) = Move::from_decoded(object) {
+                update::volume_move(&mut state, found.uid.clone(), Some(found));
+            }
+        }
         for storage in storages {
             record_if_unreadable(&mut state, &storage);
             update::storage(&mut state, storage.name_any(), storage.readable().ok());

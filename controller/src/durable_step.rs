@@ -73,6 +73,52 @@ pub enum DurableStep {
     Disown,
     #[strum(to_string = "record how far the import is")]
     RecordImportState,
+    #[strum(to_string = "pin the move")]
+    PinMove,
+    #[strum(to_string = "record the move's plan")]
+    RecordMovePlan,
+    #[strum(to_string = "update the move's status")]
+    UpdateMoveStatus,
+    #[strum(to_string = "prepare the copy")]
+    PrepareCopy,
+    #[strum(to_string = "start a pass")]
+    Fill,
+    #[strum(to_string = "begin the cutover")]
+    BeginCutover,
+    #[strum(to_string = "save the PersistentVolume in the move")]
+    SaveMovedPv,
+    #[strum(to_string = "delete the moved PersistentVolume")]
+    DeleteMovedPv,
+    #[strum(to_string = "release the moved PersistentVolume")]
+    ReleaseMovedPv,
+    #[strum(to_string = "seal the source")]
+    Seal,
+    #[strum(to_string = "evict the pod")]
+    EvictPod,
+    #[strum(to_string = "start the last pass")]
+    FillLast,
+    #[strum(to_string = "hand the source over")]
+    HandOver,
+    #[strum(to_string = "record the cutover's decision")]
+    DecideCutover,
+    #[strum(to_string = "create the moved PersistentVolume")]
+    CreateMovedPv,
+    #[strum(to_string = "record that the PersistentVolumes are replaced")]
+    RecordPvsReplaced,
+    #[strum(to_string = "commit the copy")]
+    CommitCopy,
+    #[strum(to_string = "abandon the copy")]
+    AbandonCopy,
+    #[strum(to_string = "unseal the source")]
+    Unseal,
+    #[strum(to_string = "touch the claim")]
+    TouchClaim,
+    #[strum(to_string = "record the end of the move")]
+    EndMove,
+    #[strum(to_string = "drop the move's finalizer")]
+    ReleaseMove,
+    #[strum(to_string = "begin the wipe of a leftover copy")]
+    DiscardCopy,
 }
 
 impl DurableStep {

@@ -37,6 +37,10 @@ pub struct Options {
     /// How long a workload stays scaled down for that, at most
     #[arg(long, env = "BERTH_OFFLINE_TIMEOUT", default_value = "10m", value_parser = humantime::parse_duration)]
     pub(crate) offline_timeout: Duration,
+    /// How many LocalVolumeMoves may copy from or to one node at once. With 0, their CRD and its rights are not needed
+    #[arg(long, env = "BERTH_MAX_MOVES_PER_NODE", default_value_t = 0)]
+    pub(crate) max_moves_per_node: usize,
+
     /// How long a request to the API server may take
     #[arg(long, env = "BERTH_API_TIMEOUT", default_value = "15s", value_parser = humantime::parse_duration)]
     pub(crate) api_timeout: Duration,
@@ -53,6 +57,7 @@ impl Options {
             namespace: self.namespace.clone(),
             save_attempts: self.save_attempts,
             publish_capacity: self.publish_capacity,
+            max_moves_per_node: self.max_moves_per_node,
             wipe_job_pod: self.wipe_job_pod.clone(),
             offline_expansion_timeout: self.offline_expansion.then_some(self.offline_timeout),
         }

@@ -28,6 +28,10 @@ expansion:
   # How long a workload stays scaled down, at most.
   timeout: 10m
 
+moves:
+  # How many moves may copy from or to one node at once. The others wait.
+  maxPerNode: 2
+
 monitoring:
   # A PodMonitor, and a PrometheusRule with alerts. Both need the Prometheus operator's CRDs.
   podMonitor: false
@@ -40,7 +44,8 @@ monitoring:
     grafana_dashboard: "1"
 
 networkPolicy:
-  # Let only the controller reach the agents' gRPC port, and let the agents and their cleanup scripts call nobody.
+  # Let only the controller reach the agents' gRPC port, and let the agents and their cleanup scripts call only
+  # the other agents' port for moves.
   enabled: false
   # Who may read the metrics, as in a NetworkPolicy's "from". Default: everyone.
   metricsFrom: []

@@ -23,4 +23,6 @@ pub mod text;
 #[cfg(feature = "daemon")]
 pub mod tls;
 #[cfg(feature = "daemon")]
+pub mod transfer;
+#[cfg(feature = "daemon")]
 pub mod web;

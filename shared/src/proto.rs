@@ -25,6 +25,8 @@ pub const MAX_DECLARED_PATHS: usize = 1024;
 pub const IDLE_VOLUMES: &str = "idle-volumes";
 /// The capability of an agent that records devices' identifiers, and follows `ExpectedDevice::same_disk`.
 pub const DEVICE_IDENTIFIERS: &str = "device-identifiers";
+/// The capability of an agent that serves `Mover`.
+pub const MOVE: &str = "move";
 
 impl Cleanup {
     /// Higher for a method that guarantees more on a device. A script guarantees nothing that Berth can check.
@@ -35,6 +37,16 @@ impl Cleanup {
             CleanupMethod::Script => (2, 0),
             CleanupMethod::Auto => (3, 0),
             CleanupMethod::Shred => (4, if self.passes == 0 { 3 } else { self.passes }),
+        }
+    }
+}
+
+impl Volume {
+    /// What a request to adopt or wipe it must quote: its PV's UID, or that of the move which fills it.
+    pub fn token(&self) -> &str {
+        match self.moves.last() {
+            Some(move_uid) if self.filling() != Filling::Unspecified => move_uid,
+            _ => &self.pv_uid,
         }
     }
 }

@@ -29,6 +29,10 @@ pub enum Safeguard {
     AgentChecksOwner,
     /// The agent promises no more space than it has.
     AgentChecksSpace,
+    /// A move's source that was handed over is unsealed only once its destination is known not to be committed.
+    HandOver,
+    /// A move's source is wiped only after `keepSourceFor`.
+    KeepSource,
 }
 
 #[cfg(not(debug_assertions))]

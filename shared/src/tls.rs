@@ -1,7 +1,8 @@
 //! Mutual TLS between the controller and the agents.
 //!
 //! One CA signs both sides. An agent's certificate is valid for servers only and the controller's for clients only, so
-//! the key on a node cannot be used to call another node.
+//! the key on a node cannot be used to call another node. An agent that copies a volume from another therefore shows
+//! no certificate, but a token.
 
 use std::{fs, io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
@@ -88,6 +89,26 @@ impl Credentials {
         Ok(config.into())
     }
 
+    /// For the port that serves transfers. It asks for no client certificate.
+    pub fn transfer_server(&self) -> Result<Arc<ServerConfig>, TlsError> {
+        let (chain, key) = self.identity()?;
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&TLS13])?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(config.into())
+    }
+
+    pub fn transfer_client(&self) -> Result<Arc<ClientConfig>, TlsError> {
+        let mut config = ClientConfig::builder_with_provider(provider())
+            .with_protocol_versions(&[&TLS13])?
+            .with_root_certificates(self.roots()?)
+            .with_no_client_auth();
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(config.into())
+    }
+
     pub fn client(&self) -> Result<Arc<ClientConfig>, TlsError> {
         let (chain, key) = self.identity()?;
         let mut config = ClientConfig::builder_with_provider(provider())
@@ -101,6 +122,28 @@ impl Credentials {
 
 /// Connects to an agent. The connection fails by itself when the agent stops answering.
 pub async fn connect(agent: SocketAddr, config: Arc<ClientConfig>) -> Result<Channel, tonic::transport::Error> {
+    connect_to(agent, config, Endpoint::from_shared(format!("http://{AGENT_NAME}"))?).await
+}
+
+/// Like [`connect`], with HTTP/2 windows and frames for bulk data.
+pub async fn connect_for_transfer(
+    agent: SocketAddr,
+    config: Arc<ClientConfig>,
+) -> Result<Channel, tonic::transport::Error> {
+    const WINDOW_BYTES: u32 = 4 << 20;
+    const FRAME_BYTES: u32 = 256 << 10;
+    let endpoint = Endpoint::from_shared(format!("http://{AGENT_NAME}"))?
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES);
+    connect_to(agent, config, endpoint).await
+}
+
+async fn connect_to(
+    agent: SocketAddr,
+    config: Arc<ClientConfig>,
+    endpoint: Endpoint,
+) -> Result<Channel, tonic::transport::Error> {
     let dial = tower::service_fn(move |_| {
         let connector = TlsConnector::from(config.clone());
         async move {
@@ -110,7 +153,7 @@ pub async fn connect(agent: SocketAddr, config: Arc<ClientConfig>) -> Result<Cha
             connector.connect(name, tcp).await.map(TokioIo::new)
         }
     });
-    Endpoint::from_shared(format!("http://{AGENT_NAME}"))?
+    endpoint
         .connect_timeout(HANDSHAKE_TIMEOUT)
         .http2_keep_alive_interval(KEEPALIVE)
         .keep_alive_timeout(KEEPALIVE)

@@ -11,6 +11,7 @@ mod identity;
 mod idle;
 mod images;
 mod many_images;
+mod moves;
 mod pools;
 mod power_loss;
 mod quotas;

@@ -21,7 +21,7 @@ use support::{
 /// The pool's disk and the agent's state folder, which are each a loop filesystem.
 const MOUNTS: [(&str, &str); 2] = [("disk", "disk"), ("state", "../state")];
 
-fn cut_power(node: &mut TestNode) {
+pub fn cut_power(node: &mut TestNode) {
     node.kill();
     MOUNTS.iter().for_each(|(_, at)| drop(node.sh(&on_loop_filesystem("xfs_io -x -c shutdown", at))));
     node.detach_images();
@@ -33,7 +33,7 @@ fn cut_power(node: &mut TestNode) {
     node.sh("rm -rf ../run");
 }
 
-fn equip(node: &mut TestNode, fs_type: &str) {
+pub fn equip(node: &mut TestNode, fs_type: &str) {
     node.kill();
     node.disk("disk", fs_type, if fs_type == "xfs" { 300 } else { 32 });
     node.sh("truncate -s 16M ../state.img; mkfs.ext4 -q ../state.img");

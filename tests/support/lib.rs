@@ -11,4 +11,5 @@ pub mod partitions;
 pub mod process;
 pub mod runtime;
 pub mod timing;
+pub mod tree_listing;
 pub mod wait;

@@ -5,15 +5,13 @@ use std::io;
 use berth_shared::proto::{self, Permissions};
 use nix::sys::statvfs::fstatvfs;
 
-use super::{
-    directory::Directory,
-    interface::{Backend, WipeCheck},
-};
+use super::{directory::Directory, interface::Backend};
 use crate::{
     error::Error,
     fs::Dir,
     host::Host,
     pool::space::VolumeUsage,
+    transfer::extents::Content,
     volume::{data_dir, handle::VolumeHandle, record::Record},
     wipe::{self, WipeContext},
 };
@@ -37,12 +35,16 @@ impl Backend for Dedicated {
         fstatvfs(pool_dir?).ok().map(VolumeUsage::from)
     }
 
-    fn withdraw(&self, _: &VolumeHandle, folder: &Dir, _: &Record) -> io::Result<()> {
-        data_dir::withdraw(folder)
+    fn open_content(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<Content> {
+        Directory.open_content(volume, folder, record)
     }
 
-    fn check_before_wipe(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<WipeCheck, Error> {
-        Directory.check_before_wipe(volume, folder, record)
+    fn withdraw(&self, _: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<()> {
+        data_dir::withdraw(folder, record)
+    }
+
+    fn find_user(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<Option<String>, Error> {
+        Directory.find_user(volume, folder, record)
     }
 
     fn wipe(&self, volume: &VolumeHandle, folder: Dir, wipe: &WipeContext) -> io::Result<Dir> {

@@ -6,12 +6,14 @@ use berth_shared::proto::{self, Permissions};
 
 use super::interface::{Backend, WipeCheck};
 use crate::{
-    device::{attached::AttachedDevice, content::Content, final_checks, topology::Topology, users},
+    device::{attached::AttachedDevice, content, final_checks, sysfs, topology::Topology, users},
     error::{Context, Error},
     fs::Dir,
     host::Host,
     on_disk::volumes_in,
     pool::space::VolumeUsage,
+    sys::block::Access,
+    transfer::extents::{Content, Extents, Medium},
     volume::{handle::VolumeHandle, record::Record},
     wipe::{self, WipeContext, progress::Checkpoint},
 };
@@ -34,8 +36,14 @@ impl Backend for Device {
     }
 
     /// A volume on a device is only its record.
-    fn create(&self, _: &VolumeHandle, _: &Dir, _: &mut Record, _: Permissions) -> io::Result<()> {
-        Ok(())
+    fn create(&self, volume: &VolumeHandle, _: &Dir, record: &mut Record, _: Permissions) -> io::Result<()> {
+        let Some(of_source) = record.sector_bytes.take() else { return Ok(()) };
+        match sysfs::sector_bytes(&device_of(volume)?.name)? {
+            own if own == of_source => Ok(()),
+            own => Err(io::Error::other(format!(
+                "the device has sectors of {own} bytes, and the volume needs {of_source}"
+            ))),
+        }
     }
 
     fn path(&self, volume: &VolumeHandle, _: &Record) -> String {
@@ -52,6 +60,23 @@ impl Backend for Device {
 
     fn usage(&self, host: &Host, _: Option<&Dir>, volume: &proto::Volume) -> Option<VolumeUsage> {
         host.statvfs_of_kubelet_mount(&volume.id).map(VolumeUsage::from)
+    }
+
+    /// The device's page cache does not show what a mounted filesystem writes, so both sides use direct I/O.
+    fn open_content(&self, volume: &VolumeHandle, _: &Dir, record: &Record) -> io::Result<Content> {
+        let access = if record.filling.is_some() { Access::Write } else { Access::DirectRead };
+        let file = device_of(volume)?.open(&volume.storage.host.dev, access)?.into_file();
+        Ok(Content::Blocks(Extents { file, medium: Medium::Device }))
+    }
+
+    fn sector_bytes(&self, volume: &VolumeHandle, _: &Record) -> io::Result<Option<u32>> {
+        sysfs::sector_bytes(&device_of(volume)?.name).map(Some)
+    }
+
+    fn find_user(&self, volume: &VolumeHandle, _: &Dir, _: &Record) -> Result<Option<String>, Error> {
+        device_of(volume)
+            .and_then(|device| users::find_any(&volume.storage.host, device))
+            .context("find what uses the device")
     }
 
     fn withdraw(&self, volume: &VolumeHandle, _: &Dir, _: &Record) -> io::Result<()> {
@@ -82,8 +107,7 @@ impl Backend for Device {
             return Ok(WipeCheck::DoneByJob(Duration::try_from_secs_f64(seconds).unwrap_or_default()));
         }
         if !record.cleanup.by_job {
-            let user = users::find_any(&storage.host, device).context("find what uses the device")?;
-            return Ok(WipeCheck::unless_used_by(user));
+            return self.find_user(volume, folder, record).map(WipeCheck::unless_used_by);
         }
         // An exclusive open would get in the way of the Job's own.
         Ok(match users::find_without_opening(&storage.host, device).context("find what uses the device")? {
@@ -106,7 +130,7 @@ impl Backend for Device {
             return storage.device_records.set_residue(&volume.pool.id, None);
         }
         // With no fingerprint, what is left counts as someone's data once the LocalStorage promises zeroes.
-        let content = Content::read(&storage.host.dev.node(&device_of(volume)?.name));
+        let content = content::Content::read(&storage.host.dev.node(&device_of(volume)?.name));
         let fingerprint = content.map_or(String::new(), |content| content.fingerprint.to_string());
         storage.device_records.set_residue(&volume.pool.id, Some(&fingerprint))
     }

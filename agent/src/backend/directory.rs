@@ -4,13 +4,14 @@ use std::io;
 
 use berth_shared::proto::{self, Permissions};
 
-use super::interface::{Backend, WipeCheck};
+use super::interface::Backend;
 use crate::{
     error::{Context, Error},
     fs::Dir,
     host::Host,
     on_disk::VOLUMES_DIR,
     pool::{quota::Quota, space::VolumeUsage},
+    transfer::extents::Content,
     volume::{
         data_dir::{self, DATA, STAGED},
         handle::VolumeHandle,
@@ -45,15 +46,19 @@ impl Backend for Directory {
         Quota::from(volume.quota?).usage(pool_dir?).ok()
     }
 
-    fn withdraw(&self, _: &VolumeHandle, folder: &Dir, _: &Record) -> io::Result<()> {
-        data_dir::withdraw(folder)
+    fn open_content(&self, _: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<Content> {
+        data_dir::open(folder, record).map(Content::Tree)
     }
 
-    fn check_before_wipe(&self, volume: &VolumeHandle, _: &Dir, _: &Record) -> Result<WipeCheck, Error> {
+    fn withdraw(&self, _: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<()> {
+        data_dir::withdraw(folder, record)
+    }
+
+    fn find_user(&self, volume: &VolumeHandle, _: &Dir, _: &Record) -> Result<Option<String>, Error> {
         let pool = volume.pool.location().context("open the pool")?;
         let location = pool.join(VOLUMES_DIR).join(volume.id.as_str());
         let user = volume.storage.host.user_of_folder(volume.folder_path().as_ref(), &location);
-        Ok(WipeCheck::unless_used_by(user.context("read the host's mounts")?))
+        user.context("read the host's mounts")
     }
 
     fn wipe(&self, volume: &VolumeHandle, folder: Dir, wipe: &WipeContext) -> io::Result<Dir> {

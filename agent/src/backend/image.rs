@@ -15,10 +15,7 @@ use linux_raw_sys::general::{BTRFS_SUPER_MAGIC, FS_NOCOW_FL};
 use nix::fcntl::{FallocateFlags, fallocate};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
-use super::{
-    directory::Directory,
-    interface::{Backend, WipeCheck},
-};
+use super::{directory::Directory, interface::Backend};
 use crate::{
     device::{attached::AttachedDevice, users},
     error::{Context, Error},
@@ -26,9 +23,13 @@ use crate::{
     heartbeat,
     host::Host,
     pool::space::VolumeUsage,
-    sys::file::{change_flags, filesystem_magic},
+    sys::{
+        block::Access,
+        file::{change_flags, filesystem_magic},
+    },
+    transfer::extents::{Content, Extents, Medium},
     volume::{
-        data_dir::{self, DATA, STAGED, TRASH},
+        data_dir::{self, STAGED},
         handle::VolumeHandle,
         record::Record,
     },
@@ -51,9 +52,9 @@ impl Backend for Image {
         file.set_len(record.size_bytes.0)?;
         file.sync_all()?;
         staged.sync()?;
-        // The smallest sector size that allows direct I/O on the file.
+        // The smallest sector size that allows direct I/O on the file. A copy has its source's already.
         let alignment = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)?.stx_dio_offset_align;
-        record.sector_bytes = Some(alignment.clamp(512, 4096));
+        record.sector_bytes.get_or_insert(alignment.clamp(512, 4096));
         Ok(())
     }
 
@@ -73,13 +74,13 @@ impl Backend for Image {
         let Some(sector_bytes) = record.sector_bytes else {
             return Err(io::Error::other("its record has no sectorBytes: restore it from a backup"));
         };
-        let file = open(&folder.child(DATA)?.ok_or(io::ErrorKind::NotFound)?)?;
+        let file = open(&data_dir::open(folder, record)?)?;
         set_length(&file, record.size_bytes)?;
         volume.storage.loops.attach(&file, volume.id, record.size_bytes, sector_bytes).map(Some)
     }
 
     fn allocate_growth(&self, folder: &Dir, grown: &Record) -> io::Result<()> {
-        let Some(data) = folder.child(DATA)? else { return Ok(()) };
+        let Some(data) = folder.child(data_dir::name_for(grown))? else { return Ok(()) };
         allocate_up_to(&open(&data)?, grown.size_bytes)
     }
 
@@ -87,7 +88,7 @@ impl Backend for Image {
     fn restore_allocation(&self, folder: &Dir) -> io::Result<()> {
         // XFS wants free space for the whole range, even where that is allocated.
         const STEP: u32 = 8 << 20;
-        let Some(data) = folder.child(DATA)? else { return Ok(()) };
+        let Some(data) = folder.child(data_dir::DATA)? else { return Ok(()) };
         let file = open(&data)?;
         let metadata = file.metadata()?;
         if metadata.blocks() * 512 < metadata.len() {
@@ -103,22 +104,37 @@ impl Backend for Image {
         host.statvfs_of_kubelet_mount(&volume.id).map(VolumeUsage::from)
     }
 
-    fn withdraw(&self, volume: &VolumeHandle, folder: &Dir, _: &Record) -> io::Result<()> {
-        data_dir::withdraw(folder)?;
-        match loop_device_of_trash(volume, folder)? {
+    fn open_content(&self, _: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<Content> {
+        let file = open(&data_dir::open(folder, record)?)?;
+        set_length(&file, record.size_bytes)?;
+        Ok(Content::Blocks(Extents { file, medium: Medium::Image }))
+    }
+
+    fn sector_bytes(&self, _: &VolumeHandle, record: &Record) -> io::Result<Option<u32>> {
+        Ok(record.sector_bytes)
+    }
+
+    fn withdraw(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<()> {
+        data_dir::withdraw(folder, record)?;
+        match loop_device(volume, folder, record)? {
             Some(device) => volume.storage.links.withdraw_from(volume.id, &device),
             None => Ok(()),
         }
     }
 
-    fn check_before_wipe(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<WipeCheck, Error> {
-        if let Some(device) = loop_device_of_trash(volume, folder).context("find the image's loop device")? {
+    /// An image that nothing uses is detached.
+    fn find_user(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<Option<String>, Error> {
+        if let Some(device) = loop_device(volume, folder, record).context("find the image's loop device")? {
             if let Some(user) = users::find_any(&volume.storage.host, &device).context("find what uses the image")? {
-                return Ok(WipeCheck::in_use_by(&user));
+                return Ok(Some(user));
+            }
+            if !record.wiping {
+                let opened = device.open(&volume.storage.host.dev, Access::Read);
+                opened.and_then(|device| device.flush()).context("flush the image")?;
             }
             volume.storage.loops.detach(&device.name, volume.id, || Ok(())).context("detach the image")?;
         }
-        Directory.check_before_wipe(volume, folder, record)
+        Directory.find_user(volume, folder, record)
     }
 
     fn wipe(&self, volume: &VolumeHandle, folder: Dir, wipe: &WipeContext) -> io::Result<Dir> {
@@ -131,9 +147,9 @@ fn open(data: &Dir) -> io::Result<File> {
 }
 
 /// The loop device that a withdrawn volume's image is still attached to.
-fn loop_device_of_trash(volume: &VolumeHandle, folder: &Dir) -> io::Result<Option<AttachedDevice>> {
-    let Some(trash) = folder.child(TRASH)? else { return Ok(None) };
-    let Some(file) = trash.open_file(FILE)? else { return Ok(None) };
+fn loop_device(volume: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<Option<AttachedDevice>> {
+    let Some(data) = folder.child(data_dir::name_for(record))? else { return Ok(None) };
+    let Some(file) = data.open_file(FILE)? else { return Ok(None) };
     volume.storage.loops.device_of(&file, volume.id)
 }
 

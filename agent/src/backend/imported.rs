@@ -10,17 +10,18 @@ use berth_shared::{
 };
 use nix::fcntl::renameat;
 
-use super::{
-    dedicated::Dedicated,
-    directory::Directory,
-    interface::{Backend, WipeCheck},
-};
+use super::{dedicated::Dedicated, directory::Directory, interface::Backend};
 use crate::{
     error::{Context, Error},
     fs::{Dir, remove::make_writable},
     host::Host,
     pool::{import_mark, space::VolumeUsage},
-    volume::{data_dir::TRASH, handle::VolumeHandle, record::Record},
+    transfer::extents::Content,
+    volume::{
+        data_dir::{self, SEALED},
+        handle::VolumeHandle,
+        record::Record,
+    },
     wipe::{self, WipeContext},
 };
 
@@ -57,9 +58,22 @@ impl Backend for ImportedDirectory {
         original_path(volume, record)
     }
 
-    /// The path has existed since before the import.
-    fn publish_in_pool(&self, _: &Dir, _: &Record) -> io::Result<()> {
-        Ok(())
+    /// The path has existed since before the import, unless a move has sealed the volume and gone back.
+    fn publish_in_pool(&self, folder: &Dir, record: &Record) -> io::Result<()> {
+        if !folder.has(SEALED)? {
+            return Ok(());
+        }
+        let path = Path::new(record.imported.as_deref().unwrap_or_default());
+        let pool_dir = folder.parent()?.parent()?;
+        let parent =
+            pool_dir.child(Path::new(".").join(path.parent().unwrap_or(path)))?.ok_or(io::ErrorKind::NotFound)?;
+        // This replaces the empty directory that the kubelet makes for a hostPath, and nothing else.
+        renameat(folder, SEALED, &parent, path.file_name().unwrap_or_default()).map_err(|error| {
+            io::Error::other(format!("cannot put it back at {} ({error}): clear that path", path.display()))
+        })?;
+        crash::point("put an imported directory back");
+        parent.sync()?;
+        folder.sync()
     }
 
     /// It has no quota.
@@ -67,14 +81,24 @@ impl Backend for ImportedDirectory {
         None
     }
 
-    /// Moves the directory into the volume's folder, where it is wiped like any other.
+    fn open_content(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<Content> {
+        let dir = if record.seal.is_some() { folder.child(SEALED)? } else { open_original_directory(volume, record)? };
+        match dir {
+            Some(dir) if import_mark::read(&dir)?.as_ref() == Some(volume.id) => Ok(Content::Tree(dir)),
+            _ => Err(io::Error::other("the directory that was imported is gone: put it back")),
+        }
+    }
+
+    /// Moves the directory into the volume's folder, where it is sealed or wiped like any other.
     fn withdraw(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<()> {
+        data_dir::withdraw(folder, record)?;
+        let name = data_dir::name_for(record);
         let Some(dir) = open_original_directory(volume, record)? else { return Ok(()) };
         let path = Path::new(record.imported.as_deref().unwrap_or_default());
         let mark = import_mark::read(&dir)?;
         if mark.as_ref() != Some(volume.id) {
             // The kubelet makes a hostPath anew, and another volume may have taken the name.
-            if mark.is_some() || dir.is_empty()? || folder.child(TRASH)?.is_some() {
+            if mark.is_some() || dir.is_empty()? || folder.child(name)?.is_some() {
                 return Ok(());
             }
             let why = format!("{} is not the directory that was imported: move it away", path.display());
@@ -82,14 +106,14 @@ impl Backend for ImportedDirectory {
         }
         let parent = dir.parent()?;
         make_writable(&dir, &dir.stat()?)?;
-        renameat(&parent, path.file_name().unwrap_or_default(), folder, TRASH)?;
+        renameat(&parent, path.file_name().unwrap_or_default(), folder, name)?;
         crash::point("withdrew an imported directory");
         parent.sync()?;
         folder.sync()
     }
 
-    fn check_before_wipe(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<WipeCheck, Error> {
-        Directory.check_before_wipe(volume, folder, record)
+    fn find_user(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<Option<String>, Error> {
+        Directory.find_user(volume, folder, record)
     }
 
     fn wipe(&self, volume: &VolumeHandle, folder: Dir, wipe: &WipeContext) -> io::Result<Dir> {
@@ -115,15 +139,19 @@ impl Backend for ImportedDisk {
         Dedicated.usage(host, pool_dir, volume)
     }
 
+    fn open_content(&self, volume: &VolumeHandle, _: &Dir, _: &Record) -> io::Result<Content> {
+        volume.open_pool_dir().map(Content::Tree)
+    }
+
     /// The mount point is the admin's, and stays.
     fn withdraw(&self, _: &VolumeHandle, _: &Dir, _: &Record) -> io::Result<()> {
         Ok(())
     }
 
-    fn check_before_wipe(&self, volume: &VolumeHandle, _: &Dir, _: &Record) -> Result<WipeCheck, Error> {
+    fn find_user(&self, volume: &VolumeHandle, _: &Dir, _: &Record) -> Result<Option<String>, Error> {
         let location = volume.pool.location().context("open the disk")?;
         let user = volume.storage.host.user_of_mounted_disk(volume.pool.path.as_ref(), location);
-        Ok(WipeCheck::unless_used_by(user.context("read the host's mounts")?))
+        user.context("read the host's mounts")
     }
 
     fn wipe(&self, volume: &VolumeHandle, folder: Dir, wipe: &WipeContext) -> io::Result<Dir> {

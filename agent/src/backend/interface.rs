@@ -10,6 +10,7 @@ use crate::{
     fs::Dir,
     host::Host,
     pool::space::VolumeUsage,
+    transfer::extents::Content,
     volume::{handle::VolumeHandle, record::Record},
     wipe::{WipeContext, progress::Checkpoint},
 };
@@ -58,11 +59,25 @@ pub trait Backend: Sync {
     /// What a volume with an enforced size holds, if that can be read without walking its files.
     fn usage(&self, host: &Host, pool_dir: Option<&Dir>, volume: &proto::Volume) -> Option<VolumeUsage>;
 
-    /// Makes the path vanish, so that the volume gets no new user.
+    /// Opens what the volume holds. A copy that is being filled is opened for writing.
+    fn open_content(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<Content>;
+
+    /// The sector size of a volume that is a block device. A copy must have the same.
+    fn sector_bytes(&self, _volume: &VolumeHandle, _record: &Record) -> io::Result<Option<u32>> {
+        Ok(None)
+    }
+
+    /// Makes the path of a volume that is sealed or to be wiped vanish, so that it gets no new user. Publishing a volume
+    /// that is no longer sealed undoes this.
     fn withdraw(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> io::Result<()>;
 
+    /// Names what still uses a withdrawn volume. If nothing does, all that was written to it can be read.
+    fn find_user(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<Option<String>, Error>;
+
     /// Checks all that must hold before a withdrawn volume's data is touched. Above all, nothing may use it.
-    fn check_before_wipe(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<WipeCheck, Error>;
+    fn check_before_wipe(&self, volume: &VolumeHandle, folder: &Dir, record: &Record) -> Result<WipeCheck, Error> {
+        self.find_user(volume, folder, record).map(WipeCheck::unless_used_by)
+    }
 
     /// Destroys the data. It takes and returns the volume's folder, whose file lock is held.
     fn wipe(&self, volume: &VolumeHandle, folder: Dir, wipe: &WipeContext) -> io::Result<Dir>;

@@ -31,6 +31,12 @@ pub fn parent_name(partition: &str) -> io::Result<String> {
     Ok(parent.file_name().unwrap_or_default().to_string_lossy().into_owned())
 }
 
+pub fn sector_bytes(name: &str) -> io::Result<u32> {
+    // A partition's queue is its disk's.
+    let queue = if has_attribute(name, "partition")? { "../queue" } else { "queue" };
+    attribute(name, &format!("{queue}/logical_block_size"))?.parse().map_err(io::Error::other)
+}
+
 /// The sectors that were written and discarded.
 pub fn sectors_changed(name: &str) -> io::Result<[u64; 2]> {
     let stat = attribute(name, "stat")?;

@@ -5,7 +5,7 @@ use std::{
     fs::{File, Permissions, TryLockError},
     io::{self, Read, Write},
     os::{
-        fd::{AsFd, BorrowedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd},
         unix::{ffi::OsStrExt, fs::PermissionsExt},
     },
     path::Path,
@@ -54,7 +54,11 @@ fn if_exists<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>
     }
 }
 
-fn file_type(stat: &Statx) -> FileType {
+pub fn stat_of(file: impl AsFd) -> io::Result<Statx> {
+    Ok(statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?)
+}
+
+pub fn file_type(stat: &Statx) -> FileType {
     FileType::from_raw_mode(stat.stx_mode.into())
 }
 
@@ -103,7 +107,7 @@ impl Dir {
     }
 
     pub fn stat(&self) -> io::Result<Statx> {
-        Ok(statx(self, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?)
+        stat_of(self)
     }
 
     pub fn stat_entry(&self, name: impl AsRef<Path>) -> io::Result<Option<Statx>> {
@@ -144,8 +148,22 @@ impl Dir {
     }
 
     /// Opens a regular file for reading and writing.
-    pub fn open_to_write(&self, name: &str) -> io::Result<Option<File>> {
+    pub fn open_to_write(&self, name: impl AsRef<Path>) -> io::Result<Option<File>> {
         self.open_regular(name.as_ref(), OFlag::O_RDWR)
+    }
+
+    /// Opens a regular file for reading, while its owner may be replacing it by a device. Anything else is `None`.
+    pub fn open_tenant_file(&self, name: &OsStr) -> io::Result<Option<(File, Statx)>> {
+        let Some(pinned) = if_exists(self.open(name.as_ref(), OFlag::O_PATH, BELOW_ON_SAME_MOUNT))? else {
+            return Ok(None);
+        };
+        let stat = stat_of(&pinned)?;
+        if file_type(&stat) != FileType::RegularFile {
+            return Ok(None);
+        }
+        let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_NOATIME | OFlag::O_CLOEXEC;
+        let file = open(format!("/proc/self/fd/{}", pinned.as_raw_fd()).as_str(), flags, Mode::empty())?;
+        Ok(Some((file.into(), stat)))
     }
 
     fn open_regular(&self, name: &Path, flags: OFlag) -> io::Result<Option<File>> {
@@ -156,14 +174,23 @@ impl Dir {
     }
 
     /// Makes a file that only root can read. Fails if there is one.
-    pub fn create_file(&self, name: &str) -> io::Result<File> {
+    pub fn create_file(&self, name: impl AsRef<Path>) -> io::Result<File> {
         let how = OpenHow::new()
-            .flags(OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC)
+            .flags(OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC)
             .mode(Mode::S_IRUSR | Mode::S_IWUSR)
             .resolve(BELOW_ON_SAME_MOUNT);
-        let file = openat2(self, name, how)?;
+        let file = openat2(self, name.as_ref(), how)?;
         crash::point("made a file");
         Ok(file.into())
+    }
+
+    /// Makes a file that ends with its last descriptor. Not every filesystem has `O_TMPFILE`.
+    pub fn create_unnamed_file(&self) -> io::Result<File> {
+        let name = format!("{TEMPORARY_PREFIX}unnamed");
+        self.remove_file(&name)?;
+        let file = self.create_file(&name)?;
+        self.remove_file(&name)?;
+        Ok(file)
     }
 
     pub fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {

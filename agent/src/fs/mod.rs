@@ -5,4 +5,4 @@ pub mod remove;
 pub mod versioned;
 pub mod walk;
 
-pub use dir::{Dir, is_temporary};
+pub use dir::{Dir, file_type, is_temporary, stat_of};

@@ -1,4 +1,5 @@
-//! The three listeners: mutual TLS for the controller, and a read-only Unix socket and loopback port for node operators.
+//! The listeners: mutual TLS for the controller, TLS for other agents, and a read-only Unix socket and loopback port for
+//! node operators.
 
 use std::{
     fs::{self, Permissions},
@@ -11,7 +12,7 @@ use std::{
 
 use anyhow::Context;
 use berth_shared::{
-    proto::{DESCRIPTORS, provisioner_server::ProvisionerServer},
+    proto::{DESCRIPTORS, mover_server::MoverServer, provisioner_server::ProvisionerServer},
     tls::{Credentials, HANDSHAKE_TIMEOUT, KEEPALIVE},
 };
 use futures::{Stream, StreamExt};
@@ -25,13 +26,18 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_stream::wrappers::TcpListenerStream;
 use tonic::transport::{Server, server::Connected};
 
-use super::service::Service;
+use super::{mover::MoverService, service::Service};
+use crate::transfer::exports::Export;
 
 /// Callers that have not yet shown a certificate cannot use up more descriptors than this.
 const MAX_HANDSHAKES: usize = 256;
 
 /// Serves until the service's stop token is cancelled.
-pub async fn serve<IO>(service: Service, connections: impl Stream<Item = io::Result<IO>>) -> anyhow::Result<()>
+pub async fn serve<IO>(
+    service: Service,
+    mover: Option<MoverService>,
+    connections: impl Stream<Item = io::Result<IO>>,
+) -> anyhow::Result<()>
 where
     IO: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
 {
@@ -47,6 +53,7 @@ where
     Server::builder()
         .http2_keepalive_interval(Some(KEEPALIVE * 3))
         .add_service(ProvisionerServer::new(service))
+        .add_optional_service(mover.map(MoverServer::new))
         .add_service(health_service)
         .add_optional_service(with_reflection.then(|| reflection().build_v1()).transpose()?)
         .add_optional_service(with_reflection.then(|| reflection().build_v1alpha()).transpose()?)
@@ -77,6 +84,25 @@ pub fn tls_config(dir: &Path) -> anyhow::Result<Arc<ServerConfig>> {
 /// The connections whose callers showed a client certificate from the CA. Certificates are read for each, so a renewal
 /// needs no restart.
 pub fn authenticated(listener: TcpListener, tls_dir: PathBuf) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> {
+    with_tls(listener, tls_dir, tls_config)
+}
+
+/// The connections for transfers. Their callers show no certificate, so all are refused while no volume is exported.
+pub fn of_other_agents(
+    listener: TcpListener,
+    tls_dir: PathBuf,
+) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> {
+    with_tls(listener, tls_dir, |dir| {
+        anyhow::ensure!(Export::exists(), "no volume of this node is being moved");
+        Ok(Credentials::read(dir)?.transfer_server()?)
+    })
+}
+
+fn with_tls(
+    listener: TcpListener,
+    tls_dir: PathBuf,
+    config: fn(&Path) -> anyhow::Result<Arc<ServerConfig>>,
+) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> {
     let handshake = move |tcp: io::Result<TcpStream>| {
         let tls_dir = tls_dir.clone();
         async move {
@@ -86,7 +112,7 @@ pub fn authenticated(listener: TcpListener, tls_dir: PathBuf) -> impl Stream<Ite
             let tcp = tcp?;
             tcp.set_nodelay(true)?;
             let peer = tcp.peer_addr()?;
-            let acceptor = TlsAcceptor::from(tls_config(&tls_dir)?);
+            let acceptor = TlsAcceptor::from(config(&tls_dir)?);
             timeout(HANDSHAKE_TIMEOUT, acceptor.accept(tcp)).await?.with_context(|| format!("from {peer}"))
         }
     };

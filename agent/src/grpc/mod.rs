@@ -2,5 +2,7 @@
 
 mod configure_request;
 pub mod listeners;
+pub mod mover;
 mod requests;
 pub mod service;
+pub mod transfer;

@@ -14,7 +14,7 @@ use crate::{
     volume::{
         cleanup::{Cleanup, Method},
         node_storage::VolumeKey,
-        record::{Claim, Record},
+        record::{Claim, Filling, MAX_MOVES, Record},
     },
 };
 
@@ -67,6 +67,31 @@ pub fn cleanup(cleanup: proto::Cleanup) -> Result<Cleanup, Error> {
 
 pub fn prepare(request: proto::PrepareRequest) -> Result<(PoolId, Record, Permissions), Error> {
     let (pool, id) = key(&request.pool_id, &request.volume_id)?;
+    let (record, permissions) = new_volume(id, request)?;
+    let is_for_claim = record.claim.as_ref().is_some_and(|claim| record.id == VolumeId::for_claim(&claim.uid));
+    require(is_for_claim, "volume_id must be \"pvc-\" and the claim's UID")?;
+    Ok((pool, record, permissions))
+}
+
+/// A copy keeps its volume's ID, which after an import or an adoption is not its claim's.
+pub fn prepare_copy(
+    id: VolumeId,
+    move_uid: Uid,
+    request: proto::PrepareCopyRequest,
+) -> Result<(Record, Permissions), Error> {
+    let (record, permissions) = new_volume(id, request.volume.unwrap_or_default())?;
+    let sector_bytes = (request.sector_bytes > 0).then_some(request.sector_bytes);
+    require(
+        sector_bytes.is_some_and(u32::is_power_of_two) == record.layout.properties().volume_is_device,
+        "sector_bytes must be a power of two for an image or a device, and 0 for a directory",
+    )?;
+    let earlier = request.source_moves.iter().rev().take(MAX_MOVES - 1).rev().map(|uid| uid.parse());
+    let moves = earlier.chain([Ok(move_uid)]).collect::<Result<_, _>>()?;
+    let generation = request.source_generation.saturating_add(1);
+    Ok((Record { sector_bytes, generation, moves, filling: Some(Filling::Partial), ..record }, permissions))
+}
+
+fn new_volume(id: VolumeId, request: proto::PrepareRequest) -> Result<(Record, Permissions), Error> {
     let layout = Layout::from_proto(request.layout())
         .ok_or(Error::Invalid("layout must be one of this agent's capabilities"))?;
     let claim = claim(request.claim.unwrap_or_default())?;
@@ -76,14 +101,14 @@ pub fn prepare(request: proto::PrepareRequest) -> Result<(PoolId, Record, Permis
         (properties.volume_is_device || !request.block) && (properties.pool_is_device || cleanup.suits_files()),
         "a directory is no block device, and files are wiped by Auto or Script",
     )?;
-    require(id == VolumeId::for_claim(&claim.uid), "volume_id must be \"pvc-\" and the claim's UID")?;
+
     let permissions = request.permissions.unwrap_or(Permissions { mode: 0o777, uid: 0, gid: 0 });
     require(permissions.mode <= 0o7777, "mode must be at most 07777")?;
     require(permissions.uid.max(permissions.gid) < u32::MAX, "uid and gid must be below 4294967295")?;
     require(matches!(&*request.fs_type, "" | "ext4" | "xfs"), "fs_type must be ext4 or xfs")?;
     let blank = Record::new(id, layout, layout.round_up(size(request.size_bytes)?));
     let record = Record { claim: Some(claim), block: request.block, cleanup, fs_type: request.fs_type, ..blank };
-    Ok((pool, record, permissions))
+    Ok((record, permissions))
 }
 
 /// The record's layout is left to the pool.

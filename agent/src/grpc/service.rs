@@ -37,7 +37,7 @@ pub struct Service {
     pub stop: CancellationToken,
 }
 
-type Reply<T> = Result<Response<T>, Status>;
+pub type Reply<T> = Result<Response<T>, Status>;
 pub type Streamed<T> = BoxStream<'static, Result<T, Status>>;
 
 /// Tells a call's thread when nobody waits for its result any more.
@@ -51,7 +51,7 @@ impl Drop for NoteCallerLeftOnDrop {
 
 impl Service {
     /// Runs a changing call on a thread of its own. Once it has begun, it finishes even if the caller leaves.
-    async fn change<T: Send + 'static>(
+    pub async fn change<T: Send + 'static>(
         &self,
         method: &'static str,
         node: String,
@@ -99,7 +99,7 @@ impl Service {
         call.await.context("run the call")?
     }
 
-    fn revision(&self) -> u64 {
+    pub fn revision(&self) -> u64 {
         self.storage.inventory.revision()
     }
 

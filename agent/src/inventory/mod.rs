@@ -58,6 +58,16 @@ impl Inventory {
         self.0.lock().pool_readings
     }
 
+    /// Has the volumes measured again, as after a reading.
+    pub fn invalidate_measurements(&self) {
+        self.0.lock().pool_readings += 1;
+    }
+
+    /// What a volume held when it was last measured.
+    pub fn used_bytes(&self, pool: &PoolId, id: &VolumeId) -> Option<u64> {
+        self.0.lock().volume(pool, id)?.used_bytes
+    }
+
     pub fn pools(&self) -> Vec<Pool> {
         self.0.lock().pools.clone()
     }

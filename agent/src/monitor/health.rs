@@ -33,6 +33,7 @@ pub fn start_checks(storage: &Arc<NodeStorage>) {
                 .start_task(disk, name, IfRunning::Skip, move || pools.iter().for_each(|pool| work(&own, pool)));
         }
     }
+    storage.transfers.remove_expired();
     let own = storage.clone();
     storage.watchdog.start_task(NO_POOL, "loops", IfRunning::Skip, move || {
         own.loops.remove_detached().ok();

@@ -32,6 +32,7 @@ pub fn commit(
         if record.wiping {
             return Err(Error::Wiping);
         }
+        record.check_not_moving()?;
         if record.pv_uid.as_ref() == Some(&pv_uid) {
             // The call that wrote it may have died before its flush.
             folder.sync().context("flush the record")?;

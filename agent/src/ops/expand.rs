@@ -34,13 +34,8 @@ pub fn expand(
 ) -> Result<Expanded, Error> {
     with_volume(storage, key, |volume| {
         let (folder, mut record) = volume.read()?.ok_or(Error::NoVolume)?;
-        if record.wiping {
-            return Err(Error::Wiping);
-        }
-        let owner = record.pv_uid.as_ref().ok_or(Error::Invalid("the volume is not committed"))?;
-        if owner != pv_uid {
-            return Err(Error::OtherOwner(owner.clone()));
-        }
+        record.check_owner(pv_uid)?;
+        record.check_not_moving()?;
         let wanted = record.layout.round_up(wanted);
         if wanted > record.size_bytes {
             // Publishing frees what an interrupted attempt has allocated.
@@ -67,7 +62,7 @@ pub fn expand(
     })
 }
 
-fn record_larger_size(volume: &VolumeHandle, folder: &Dir, record: Record, wanted: Bytes) -> Result<Record, Error> {
+pub fn record_larger_size(volume: &VolumeHandle, folder: &Dir, record: Record, wanted: Bytes) -> Result<Record, Error> {
     let inventory = &volume.storage.inventory;
     let usage_before = volume.pool_usage().context("read the free space")?;
     check_pool_owner(volume).context("grow the volume")?;

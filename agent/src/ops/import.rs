@@ -141,6 +141,7 @@ pub fn disown(storage: &NodeStorage, key: &VolumeKey, pv_uid: &Uid) -> Result<()
         if record.wiping {
             return Err(Error::Wiping);
         }
+        record.check_not_moving()?;
         if let Some(owner) = &record.pv_uid
             && owner != pv_uid
         {
@@ -150,6 +151,7 @@ pub fn disown(storage: &NodeStorage, key: &VolumeKey, pv_uid: &Uid) -> Result<()
         if record.imported.is_none() && volume.pool.device().is_none() {
             return Err(Error::Invalid("the volume was not imported"));
         }
+        storage.transfers.end(key);
         unmark_directory(volume, &record).context("drop the record")?;
         Record::remove_without_wipe(&folder).context("drop the record")?;
         remove_remains(volume)

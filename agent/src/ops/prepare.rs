@@ -1,4 +1,4 @@
-//! `Prepare`: reserving space for a new volume and making it. It has no path until it is committed.
+//! `Prepare` and `PrepareCopy`: reserving space for a new volume and making it. It has no path until it is committed.
 
 use std::io;
 
@@ -26,10 +26,15 @@ pub fn prepare(storage: &NodeStorage, pool: PoolId, wanted: Record, mode: Permis
         if record.wiping {
             return Err(Error::Wiping);
         }
+        if wanted.filling.is_none() {
+            record.check_not_moving()?;
+        } else if record.filling.is_none() || record.moves != wanted.moves {
+            return Err(Error::OtherCopy);
+        }
         if record.layout != wanted.layout || record.block != wanted.block {
             return Err(Error::Invalid("the volume exists already, in another layout or mode"));
         }
-        if record.size_bytes < wanted.size_bytes {
+        if record.size_bytes < wanted.size_bytes && wanted.filling.is_none() {
             return Err(Error::Smaller(record.size_bytes));
         }
         // The call that made it may have died before its last flush.

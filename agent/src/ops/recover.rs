@@ -72,8 +72,12 @@ fn try_recover(volume: &VolumeHandle, repair: Repair) -> Result<Option<proto::Vo
         }
         return Ok(None);
     };
-    // Commit may have died between the record and the path.
-    if record.pv_uid.is_some() && !record.wiping {
+    // A call may have died between the record and the path.
+    if record.seal.is_some() && !record.wiping {
+        if repair != Repair::Nothing {
+            backend::of(&record).withdraw(volume, &folder, &record).context("withdraw the volume's path")?;
+        }
+    } else if record.pv_uid.is_some() && !record.wiping {
         let published = match repair {
             Repair::Nothing => Ok(()),
             Repair::InPool => backend::of(&record).publish_in_pool(&folder, &record),

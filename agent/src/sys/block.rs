@@ -29,7 +29,7 @@ pub enum Access {
     /// Fails while anything has mounted or claimed the device or one of its partitions, in any namespace.
     Exclusive,
     /// Exclusive too, and for writing past the page cache.
-    Wipe,
+    Write,
 }
 
 pub struct BlockFile(File);
@@ -70,9 +70,9 @@ impl BlockFile {
             Access::Read => 0,
             Access::DirectRead => libc::O_DIRECT,
             Access::Exclusive => libc::O_EXCL,
-            Access::Wipe => libc::O_EXCL | libc::O_DIRECT,
+            Access::Write => libc::O_EXCL | libc::O_DIRECT,
         };
-        let file = OpenOptions::new().read(true).write(access == Access::Wipe).custom_flags(flags).open(path)?;
+        let file = OpenOptions::new().read(true).write(access == Access::Write).custom_flags(flags).open(path)?;
         let node = file.metadata()?;
         if !node.file_type().is_block_device() || node.rdev() != number {
             return Err(io::Error::other(format!("{} is now another device", path.display())));
@@ -85,6 +85,10 @@ impl BlockFile {
         #[repr(align(4096))]
         struct Aligned([u8; 4096]);
         self.read_at(&mut Aligned([0; 4096]).0, 0)
+    }
+
+    pub fn into_file(self) -> File {
+        self.0
     }
 
     pub fn size(&self) -> io::Result<u64> {

@@ -38,6 +38,26 @@ pub fn clear_subvolume_flags(subvolume: impl AsFd) -> io::Result<()> {
     Ok(())
 }
 
+#[derive(Clone, Copy)]
+pub enum WriteBack {
+    Begin,
+    /// This also makes the pages of every mapping read-only, so that the next write to one moves the file's ctime.
+    AndWait,
+}
+
+/// Writes a file's dirty pages to the disk. It flushes neither metadata nor the disk's cache.
+pub fn write_back(file: impl AsFd, how: WriteBack) -> io::Result<()> {
+    let flags = match how {
+        WriteBack::Begin => libc::SYNC_FILE_RANGE_WRITE,
+        WriteBack::AndWait => {
+            libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER
+        }
+    };
+    // SAFETY: sync_file_range takes four integers and touches no memory.
+    let result = unsafe { libc::sync_file_range(file.as_fd().as_raw_fd(), 0, 0, flags) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 /// `struct fiemap_extent`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]

@@ -5,7 +5,7 @@ use std::io;
 use berth_shared::{ids::VolumeId, layout::Layout};
 
 use super::{
-    data_dir::{DATA, STAGED},
+    data_dir::{DATA, SEALED, STAGED},
     node_storage::NodeStorage,
     record::Record,
 };
@@ -57,7 +57,8 @@ impl VolumeHandle<'_> {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => return frozen(&error.to_string()),
             Err(error) => return Err(error).context("read the volume's record"),
         };
-        if record.pv_uid.is_none() && folder.has(DATA).context("read the volume")? {
+        let has = |name| folder.has(name).context("read the volume");
+        if record.pv_uid.is_none() && (has(DATA)? || has(SEALED)?) {
             return frozen("it has data, but its record is uncommitted: restore the record from a backup");
         }
         if !self.pool_can_hold(&record) {

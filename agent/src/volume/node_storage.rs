@@ -19,6 +19,7 @@ use crate::{
         ready::{Backing, ReadyPool},
     },
     sys::block::Access,
+    transfer::sessions::Transfers,
     watchdog::Watchdog,
 };
 
@@ -41,6 +42,7 @@ pub struct NodeStorage {
     pub loops: LoopDevices,
     pub inventory: Inventory,
     pub locks: VolumeLocks,
+    pub transfers: Transfers,
     pub watchdog: Arc<Watchdog>,
     /// Notifying this starts a survey.
     pub survey_needed: Arc<Notify>,
@@ -67,6 +69,7 @@ impl NodeStorage {
             watchdog: Watchdog::new(survey_needed.clone()),
             stopping: CancellationToken::new(),
             locks: VolumeLocks::default(),
+            transfers: Transfers::default(),
             node,
             host,
             roots,

@@ -1,7 +1,8 @@
 //! A volume's record, in its folder `<pool>/volumes/<id>/`.
 //!
 //! It only moves forward. It is prepared while it has no PV UID, committed once it has one, and wiping once its file is
-//! renamed, which needs no free space.
+//! renamed, which needs no free space. A move adds two states: its copy is filling instead of prepared, and its source is
+//! sealed until it is wiped or the move goes back.
 
 use std::io;
 
@@ -15,10 +16,17 @@ use serde::{Deserialize, Serialize};
 
 use super::cleanup::Cleanup;
 use crate::{
+    error::Error,
     fs::{Dir, versioned},
     on_disk::{PROGRESS_FILE, RECORD_FILE, WIPING_FILE},
     pool::quota::Quota,
 };
+
+/// The version of a record that is filling or sealed. An agent that knows only version 1 would take the first for empty
+/// and the second for usable. All other records have version 1.
+const VERSION_IN_MOVE: u32 = 2;
+/// How many of its moves a record lists.
+pub const MAX_MOVES: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -48,8 +56,43 @@ pub struct Record {
     /// Where an imported volume's directory is, from its pool's top. Empty if it is that top, or a device.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub imported: Option<String>,
+    /// How many moves have led to this copy of the volume.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub generation: u64,
+    /// The UIDs of the latest of those moves, the one that made this copy last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moves: Vec<Uid>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub filling: Option<Filling>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seal: Option<Seal>,
     #[serde(skip)]
     pub wiping: bool,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
+}
+
+/// The state of a copy that is not committed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Filling {
+    Partial,
+    /// It is equal to its sealed source, and flushed.
+    Complete,
+    /// It will never be committed.
+    Abandoned,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Seal {
+    pub move_uid: Uid,
+    /// Whether the destination's copy may have been committed. This outlives a restore of etcd.
+    #[serde(rename = "handedOver")]
+    pub is_handed_over: bool,
+    /// In seconds since 1970. The agent only keeps it for the controller.
+    pub keep_until: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,6 +118,10 @@ impl Record {
             sector_bytes: None,
             fs_type: String::new(),
             imported: None,
+            generation: 0,
+            moves: Vec::new(),
+            filling: None,
+            seal: None,
             wiping: false,
         }
     }
@@ -82,11 +129,18 @@ impl Record {
     /// A record that is damaged or of an unknown version is an error of the kind `InvalidData`.
     pub fn read(folder: &Dir, id: &VolumeId) -> io::Result<Option<Self>> {
         let invalid = |why: &str| Err(io::Error::new(io::ErrorKind::InvalidData, why));
-        let record =
-            match (versioned::read::<Self>(folder, RECORD_FILE)?, versioned::read::<Self>(folder, WIPING_FILE)?) {
-                (Some(_), Some(_)) => return invalid("it has both record.json and wiping.json: remove the wrong one"),
-                (live, wiping) => live.or(wiping.map(|record| Self { wiping: true, ..record })),
-            };
+        let read = |name| match versioned::read_up_to::<Self>(folder, name, VERSION_IN_MOVE)? {
+            Some((version, record))
+                if version != record.version() || record.filling.is_some() && record.pv_uid.is_some() =>
+            {
+                invalid("its record's version and state disagree: restore it from a backup")
+            }
+            found => Ok(found.map(|(_, record)| record)),
+        };
+        let record = match (read(RECORD_FILE)?, read(WIPING_FILE)?) {
+            (Some(_), Some(_)) => return invalid("it has both record.json and wiping.json: remove the wrong one"),
+            (live, wiping) => live.or(wiping.map(|record| Self { wiping: true, ..record })),
+        };
         match record {
             Some(record) if record.id != *id => invalid("its record is another volume's: restore it from a backup"),
             record => Ok(record),
@@ -94,7 +148,37 @@ impl Record {
     }
 
     pub fn write(&self, folder: &Dir) -> io::Result<()> {
-        versioned::write(folder, if self.wiping { WIPING_FILE } else { RECORD_FILE }, self)
+        versioned::write_as(folder, if self.wiping { WIPING_FILE } else { RECORD_FILE }, self.version(), self)
+    }
+
+    fn version(&self) -> u32 {
+        if self.check_not_moving().is_ok() { 1 } else { VERSION_IN_MOVE }
+    }
+
+    /// Fails if the volume is sealed or being filled.
+    pub fn check_not_moving(&self) -> Result<(), Error> {
+        match self {
+            Self { seal: Some(_), .. } => Err(Error::Sealed),
+            Self { filling: Some(_), .. } => Err(Error::Filling),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails unless the volume is committed to this PersistentVolume, and its wipe has not begun.
+    pub fn check_owner(&self, pv_uid: &Uid) -> Result<(), Error> {
+        if self.wiping {
+            return Err(Error::Wiping);
+        }
+        match &self.pv_uid {
+            Some(owner) if owner == pv_uid => Ok(()),
+            Some(owner) => Err(Error::OtherOwner(owner.clone())),
+            None => Err(Error::Invalid("the volume is not committed")),
+        }
+    }
+
+    /// The UID that a wipe must name: its PersistentVolume's, or that of the move which fills it.
+    pub fn owner(&self) -> Option<&Uid> {
+        if self.filling.is_some() { self.moves.last() } else { self.pv_uid.as_ref() }
     }
 
     /// Writes the record into the volume's folder, which it makes first if need be.
@@ -103,9 +187,9 @@ impl Record {
         volumes_dir.sync()
     }
 
-    /// False for an uncommitted volume, which never had a path.
+    /// False for a prepared volume, which never had a path.
     pub fn may_hold_data(&self) -> bool {
-        self.pv_uid.is_some() || self.enrolment
+        self.pv_uid.is_some() || self.enrolment || self.filling.is_some()
     }
 
     pub fn mark_wiping(&mut self, folder: &Dir) -> io::Result<()> {
@@ -135,6 +219,8 @@ impl Record {
     pub fn describe(&self) -> proto::Volume {
         let state = match (self.wiping, &self.pv_uid) {
             (true, _) => VolumeState::Wiping,
+            (false, Some(_)) if self.seal.is_some() => VolumeState::Sealed,
+            (false, None) if self.filling.is_some() => VolumeState::Filling,
             (false, Some(_)) => VolumeState::Committed,
             (false, None) => VolumeState::Prepared,
         };
@@ -153,6 +239,20 @@ impl Record {
             fs_type: self.fs_type.clone(),
             size_enforced: self.quota.is_some() || !self.layout.properties().shares_filesystem,
             quota: self.quota.map(Into::into),
+            generation: self.generation,
+            moves: self.moves.iter().map(ToString::to_string).collect(),
+            seal: self.seal.as_ref().map(|seal| proto::Seal {
+                move_uid: seal.move_uid.to_string(),
+                is_handed_over: seal.is_handed_over,
+                keep_until: seal.keep_until,
+            }),
+            filling: match self.filling {
+                None => proto::Filling::Unspecified,
+                Some(Filling::Partial) => proto::Filling::Partial,
+                Some(Filling::Complete) => proto::Filling::Complete,
+                Some(Filling::Abandoned) => proto::Filling::Abandoned,
+            }
+            .into(),
             ..Default::default()
         }
     }

@@ -25,7 +25,7 @@ pub fn wipe_device(folder: Dir, dev: &DevDir, device: &AttachedDevice, wipe: &Wi
     let activity = || sectors_changed(&device.name).map_or(0, |sectors| sectors.iter().sum());
     let folder = wipe.run_script(folder, SCRIPT_VARIABLE, &node, &activity)?;
 
-    let block = device.open(dev, Access::Wipe)?;
+    let block = device.open(dev, Access::Write)?;
     for (_, partition) in Topology::read(dev)?.partitions(device.number) {
         let Some(number) = partition.partition_number else { continue };
         block

@@ -96,6 +96,14 @@ impl Cluster {
         }
     }
 
+    /// Like [`Self::list_all`], for a kind that an earlier release lacks, and that a role for that release may not list.
+    pub async fn list_if_served<K: Object>(&self) -> anyhow::Result<Vec<Decoded<K>>> {
+        match self.api::<K>().list(&ListParams::default().limit(1)).await {
+            Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => Ok(Vec::new()),
+            _ => self.list_all().await,
+        }
+    }
+
     /// Lists all objects of a kind, also those that cannot be decoded.
     pub async fn list_all<K: Object>(&self) -> anyhow::Result<Vec<Decoded<K>>> {
         self.list_map(ListParams::default(), |object| object).await

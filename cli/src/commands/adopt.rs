@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use berth_api::names::ADOPT_PREFIX;
 use berth_core::state::identity;
-use berth_shared::{bytes::Bytes, ids::VolumeId};
+use berth_shared::{bytes::Bytes, ids::VolumeId, proto};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::api::PostParams;
 use serde_json::json;
@@ -48,7 +48,11 @@ pub fn find_volume(cluster: &Cluster, view: &ClusterView, options: &AdoptOptions
         let has_record = !row.token.is_empty();
         candidates.extend(if has_record { Some(row) } else { find_moved_device(view, row, &options.filter) });
     }
-    candidates.retain(|row| options.filter.includes(&row.node));
+    candidates.retain(|row| options.filter.includes(&row.node) && !row.is_filling);
+    // A copy from before a move is meant only where there is no other.
+    if candidates.iter().any(|row| !row.is_sealed) {
+        candidates.retain(|row| !row.is_sealed);
+    }
     lookup::single_volume(view, candidates, &format!("a volume {name}"))
 }
 
@@ -94,9 +98,22 @@ pub async fn bind(
             owner.namespace,
             owner.name
         );
-        if pv.uid.as_str() == volume.token && pv.node() == Some(&volume.node) {
+        if pv.uid.as_str() == volume.token && pv.node() == Some(&volume.node) && !volume.is_sealed {
             return output::print_line(format!("{} is bound to {namespace}/{name} already.", volume.name));
         }
+    }
+    if let Some((active, _)) = view.state.moves.of_volume(&id).filter(|(active, _)| active.decision().is_none()) {
+        anyhow::bail!("the move {} has the volume: wait for its end, or cancel it", active.name);
+    }
+    if let Some(current) = pv.and_then(|pv| view.state.agents.volume_at(&id, pv.location()?))
+        && volume.is_sealed
+        && current.state == proto::VolumeState::Committed
+        && view.state.agents.is_ready(&current.location)
+    {
+        anyhow::bail!(
+            "node {} has a newer copy, which is in use: to go back to this one, keep that volume, and delete its claim and its PersistentVolume first",
+            current.location.node
+        );
     }
     let claim = view.state.claims.named(namespace, name);
     ensure!(
@@ -109,7 +126,15 @@ pub async fn bind(
         Bytes(volume.size_bytes),
         volume.node
     ))?;
-    if !confirm::unless_dry_run(options.change) {
+    let is_confirmed = if volume.is_sealed {
+        output::print_line(
+            "This copy is from before a move. It lacks all that was written to a newer one, and no pod may still use that.",
+        )?;
+        confirm::ask(options.change, "Use the older copy?")?
+    } else {
+        confirm::unless_dry_run(options.change)
+    };
+    if !is_confirmed {
         return Ok(());
     }
 
@@ -153,7 +178,9 @@ async fn request_new_pv(cluster: &Cluster, view: &ClusterView, volume: &VolumeRo
     node_annotations::set(cluster, &volume.node, &key, Some(&format!("{claim}@{}", volume.token))).await?;
     let has_new_pv_uid = async || {
         let inventory = view.fetch_inventory(cluster, &volume.node).await?;
-        Ok(inventory.volumes.iter().any(|reported| reported.id == volume.id && reported.pv_uid != volume.token))
+        Ok(inventory.volumes.iter().any(|reported| {
+            reported.id == volume.id && reported.pool_id == volume.pool_id && reported.pv_uid != volume.token
+        }))
     };
     cluster.wait_until("the volume is adopted", has_new_pv_uid).await?;
     node_annotations::set(cluster, &volume.node, &key, None).await

@@ -26,9 +26,20 @@ pub async fn run(cluster: &Cluster) -> anyhow::Result<Outcome> {
     }
     checks.extend(view.state.pvs.values().map(check_pv));
     for volume in VolumeRow::all(&view) {
-        if volume.id.parse().is_ok_and(|id| !view.state.pvs.contains_key(&id)) {
+        if matches!(volume.state, VolumeState::Sealed | VolumeState::Filling) {
+            let message =
+                format!("its copy on node {} is from a move, and would stay unwiped: wait, or purge it", volume.node);
+            checks.push(CheckRow::problem("Wipe", &volume.id, message));
+        } else if volume.id.parse().is_ok_and(|id| !view.state.pvs.contains_key(&id)) {
             checks.push(check_volume_without_pv(&volume));
         }
+    }
+    for unfinished in view.state.moves.values().filter(|found| !found.status.phase.is_final()) {
+        checks.push(CheckRow::problem(
+            "Move",
+            &unfinished.name,
+            "it would never end, and could leave its claim Lost: wait, or cancel it",
+        ));
     }
     for name in scaled_down_workloads(cluster).await? {
         checks.push(CheckRow::problem(
@@ -55,8 +66,8 @@ fn check_pv(pv: &Pv) -> CheckRow {
     let is_kept = pv.keep || pv.kept_by_claim;
     let awaits_wipe = !is_bound && pv.claim.is_some() && pv.reclaim_policy == PvReclaimPolicy::Delete && !is_kept;
     // The agent makes a volume's link to its device anew after each boot.
-    // A PV with another name was imported, and has its old path.
-    let needs_agent_link = pv.layout_properties().volume_is_device && pv.other_name.is_none();
+    // A PV with another name was imported, and has its old path until it is moved.
+    let needs_agent_link = pv.layout_properties().volume_is_device && (pv.other_name.is_none() || pv.moved.is_some());
     if awaits_wipe {
         CheckRow::problem("Wipe", name, "it is released and would stay unwiped: wait for its wipe")
     } else if pv.import.is_some() {

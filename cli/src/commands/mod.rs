@@ -6,10 +6,13 @@ mod check_uninstall;
 mod completion;
 mod cordon;
 mod devices;
+mod drain;
 mod enrol;
 mod forget;
 mod hold;
 mod import;
+mod move_volume;
+mod moves;
 mod orphans;
 mod pools;
 mod purge;
@@ -36,6 +39,9 @@ pub async fn run(Options { global, command }: Options) -> anyhow::Result<Outcome
         Command::Volumes(filter) => volumes::run(&connect().await?, &filter).await,
         Command::Orphans(filter) => orphans::run(&connect().await?, &filter).await,
         Command::Wipes { filter, watch } => wipes::run(&connect().await?, &filter, watch).await,
+        Command::Move(options) => move_volume::run(&connect().await?, &options).await,
+        Command::Moves(filter) => moves::run(&connect().await?, &filter).await,
+        Command::Drain(options) => drain::run(&connect().await?, &options).await,
         Command::Why { claim } => why::run(&connect().await?, &claim).await,
         Command::Adopt(options) => adopt::run(&connect().await?, &options).await,
         Command::Undelete(options) => undelete::run(&connect().await?, &options).await,

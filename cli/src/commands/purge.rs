@@ -1,7 +1,8 @@
-//! `purge`: wipe an orphan.
+//! `purge`: wipe an orphan, or a copy that a move has left behind.
 
 use anyhow::{bail, ensure};
 use berth_api::names::PURGE_PREFIX;
+use berth_core::objects::AgentVolume;
 use berth_shared::{
     ids::VolumeId,
     proto::{Info, PoolState, VolumeState},
@@ -22,7 +23,12 @@ pub async fn run(cluster: &Cluster, name: &str, filter: &NodeFilter, change: Cha
     let id = VolumeId::for_pv(name);
     let orphan = find_orphan(&view, name, &id)?;
     output::print_table(cluster.options.output, std::slice::from_ref(&orphan))?;
-    if !confirm::ask(change, "Wipe this volume? Its data cannot be brought back.")? {
+    let question = if orphan.is_orphan() {
+        "Wipe this volume? Its data cannot be brought back."
+    } else {
+        "Wipe this copy, which a move has left behind?"
+    };
+    if !confirm::ask(change, question)? {
         return Ok(Outcome::Success);
     }
 
@@ -53,7 +59,11 @@ pub async fn run(cluster: &Cluster, name: &str, filter: &NodeFilter, change: Cha
 
 fn find_orphan(view: &ClusterView, name: &str, id: &VolumeId) -> anyhow::Result<VolumeRow> {
     let rows = VolumeRow::all(view).into_iter().filter(|row| row.id == id.as_str());
-    let (orphans, others): (Vec<_>, Vec<_>) = rows.partition(VolumeRow::is_orphan);
+    let (orphans, others): (Vec<_>, Vec<_>) = rows.partition(|row| {
+        let is_this_one =
+            |copy: &AgentVolume| copy.location.node == row.node && copy.location.pool.as_str() == row.pool_id;
+        row.is_orphan() || view.state.leftover_copies(id).any(is_this_one)
+    });
     for other in others {
         // A copy of the volume in another pool can be an orphan, even though this one is not.
         let has_orphan_elsewhere = orphans.iter().any(|orphan| orphan.pool_id != other.pool_id);

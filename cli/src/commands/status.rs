@@ -77,6 +77,7 @@ pub async fn run(cluster: &Cluster) -> anyhow::Result<Outcome> {
     check_destructive_requests(&view, &mut checks);
     check_waiting_volumes(&view, &mut checks);
     check_reported_volumes(&view, &mut checks);
+    check_moves(&view, &mut checks);
     let outcome = check::outcome(&checks);
 
     let mut storages = Vec::new();
@@ -245,6 +246,19 @@ fn check_waiting_volumes(view: &ClusterView, checks: &mut Vec<CheckRow>) {
             Reason::VolumeDeleteDelayed => checks.push(CheckRow::note(&name, subject, event.message)),
             _ => checks.push(CheckRow::problem(&name, subject, event.message)),
         }
+    }
+}
+
+fn check_moves(view: &ClusterView, checks: &mut Vec<CheckRow>) {
+    for found in view.state.moves.values().filter(|found| !found.status.phase.is_final()) {
+        let subject = format!("localvolumemove/{}", found.name);
+        let message = format!("{}: {}", found.status.phase, found.status.message);
+        let is_stuck = found.status.waits_for().is_some_and(|reason| !reason.is_intended());
+        checks.push(if is_stuck {
+            CheckRow::problem("Move", subject, message)
+        } else {
+            CheckRow::note("Move", subject, message)
+        });
     }
 }
 

@@ -65,7 +65,7 @@ pub async fn run(cluster: &Cluster, name: &str) -> anyhow::Result<Outcome> {
         .claims
         .named(namespace, name)
         .with_context(|| format!("there is no claim {name} in the namespace {namespace}"))?;
-    let has_pv = state.pvs.contains_key(&claim.volume_id());
+    let has_pv = state.pvs.contains_key(&claim.volume_id()) || state.moves.of_volume(&claim.volume_id()).is_some();
     let has_berth_class = state.classes.get(&claim.class).is_some_and(|class| class.provisioner == PROVISIONER);
     ensure!(
         has_pv || claim.awaits_berth || has_berth_class,
@@ -95,6 +95,8 @@ fn summarize(state: &ClusterState, claim: &Claim, nodes: &[NodeRow], problem: Op
         "The claim waits, since no node fits.".into()
     } else if let Some(problem) = problem {
         format!("The claim has a problem: {problem}.")
+    } else if let Some((active, _)) = state.moves.of_volume(&claim.volume_id()) {
+        format!("The move {} has the claim: {}.", active.name, active.status.message)
     } else if let Some(pv) = state.pvs.get(&claim.volume_id())
         && let Some(node) = pv.node()
     {

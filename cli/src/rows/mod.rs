@@ -3,3 +3,4 @@
 pub mod check;
 pub mod pool;
 pub mod volume;
+pub mod volume_move;

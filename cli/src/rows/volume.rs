@@ -24,6 +24,8 @@ pub enum VolumeState {
     Committed,
     Wiping,
     Frozen,
+    Filling,
+    Sealed,
     // The phases of a PV.
     Available,
     Bound,
@@ -57,8 +59,16 @@ pub struct VolumeRow {
     pub problem: String,
     /// The PV UID in the agent's record. A request to adopt or purge the volume must quote it.
     pub token: String,
+    /// How many moves have led to this copy.
+    pub generation: u64,
     #[serde(skip)]
     pub block: bool,
+    /// Whether it is a move's source.
+    #[serde(skip)]
+    pub is_sealed: bool,
+    /// Whether it is a move's copy that is not committed.
+    #[serde(skip)]
+    pub is_filling: bool,
 }
 
 impl VolumeRow {
@@ -104,6 +114,9 @@ impl VolumeRow {
                 proto::VolumeState::Committed => VolumeState::Committed,
                 proto::VolumeState::Wiping => VolumeState::Wiping,
                 proto::VolumeState::Frozen => VolumeState::Frozen,
+                proto::VolumeState::Filling | proto::VolumeState::Sealed if is_orphan => VolumeState::Orphan,
+                proto::VolumeState::Filling => VolumeState::Filling,
+                proto::VolumeState::Sealed => VolumeState::Sealed,
             },
             size_bytes: volume.size_bytes,
             used_bytes: volume.used_bytes,
@@ -112,8 +125,11 @@ impl VolumeRow {
             pool_id: volume.pool_id.clone(),
             path: volume.path.clone(),
             problem: volume.problem.clone(),
-            token: volume.pv_uid.clone(),
+            token: volume.token().into(),
             block: volume.block,
+            generation: volume.generation,
+            is_sealed: volume.state() == proto::VolumeState::Sealed,
+            is_filling: volume.state() == proto::VolumeState::Filling,
         }
     }
 
@@ -144,7 +160,7 @@ fn state_of_pv(view: &ClusterView, pv: &Pv, reported: VolumeState) -> VolumeStat
     if loss::of(&view.state, pv).is_some() {
         return VolumeState::Lost;
     }
-    if matches!(reported, VolumeState::Wiping | VolumeState::Frozen) {
+    if matches!(reported, VolumeState::Wiping | VolumeState::Frozen | VolumeState::Sealed | VolumeState::Filling) {
         return reported;
     }
     if pv.damage.is_some() {

@@ -1,4 +1,4 @@
-//! Berth's Kubernetes API: the `LocalStorage` resource, and the names that Berth reads and writes on other objects.
+//! Berth's Kubernetes API: the resources `LocalStorage` and `LocalVolumeMove`, and the names that Berth reads and writes on other objects.
 
 mod cleanup;
 pub mod decode;
@@ -10,6 +10,7 @@ pub mod names;
 mod placement;
 mod spec;
 mod status;
+mod volume_move;
 
 pub use berth_shared::layout::Layout;
 pub use cleanup::*;
@@ -17,3 +18,4 @@ pub use lost_nodes::*;
 pub use placement::*;
 pub use spec::*;
 pub use status::*;
+pub use volume_move::*;

@@ -39,6 +39,17 @@ pub const ABANDONED: &str = "storage.berth.dev/abandoned";
 pub const IMPORT: &str = "storage.berth.dev/import";
 /// On an imported PersistentVolume or LocalStorage: what an import has replaced, as JSON, for undoing it.
 pub const IMPORTED_FROM: &str = "storage.berth.dev/imported-from";
+/// Holds a LocalVolumeMove until it has ended.
+pub const MOVE_FINALIZER: &str = "storage.berth.dev/move";
+/// On a LocalVolumeMove: its own UID, its claim's UID and the generation of the volume, separated by slashes.
+pub const PINNED_TO: &str = "storage.berth.dev/pinned-to";
+/// On a PersistentVolume: the UID of the LocalVolumeMove that created it.
+pub const MOVED_BY: &str = "storage.berth.dev/moved-by";
+/// On a PersistentVolume of a move that went back: the UID of the one before it.
+pub const REPLACES: &str = "storage.berth.dev/replaces";
+/// On a claim: when a move had Kubernetes bind it again.
+pub const REBOUND_AT: &str = "storage.berth.dev/rebound-at";
+
 /// On the CA's Secret: replace the CA now.
 pub const ROTATE: &str = "storage.berth.dev/rotate";
 /// The label of what the controller makes in its own namespace.

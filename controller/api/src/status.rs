@@ -43,7 +43,7 @@ pub struct NodeCounts {
 }
 
 /// A status that was never written must not look like one that was.
-fn without_defaults(schema: &mut schemars::Schema) {
+pub(crate) fn without_defaults(schema: &mut schemars::Schema) {
     schema.remove("default");
     schemars::transform::transform_subschemas(&mut without_defaults, schema);
 }

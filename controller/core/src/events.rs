@@ -46,6 +46,12 @@ pub enum Reason {
     VolumeResizeSuccessful,
     FileSystemResizeRequired,
     SecretReplaced,
+    VolumeMoving,
+    VolumeMoveWaiting,
+    VolumeCuttingOver,
+    VolumeMoved,
+    VolumeMoveFailed,
+    VolumeSourceKept,
 }
 
 impl Reason {
@@ -62,6 +68,10 @@ impl Reason {
                 | Self::Resizing
                 | Self::VolumeResizeSuccessful
                 | Self::FileSystemResizeRequired
+                | Self::VolumeMoving
+                | Self::VolumeCuttingOver
+                | Self::VolumeMoved
+                | Self::VolumeSourceKept
         )
     }
 

@@ -15,4 +15,6 @@ pub struct Settings {
     pub wipe_job_pod: Option<PodSpec>,
     /// How long a workload may stay scaled down to grow a filesystem. With `None`, no workload is scaled down.
     pub offline_expansion_timeout: Option<Duration>,
+    /// How many moves may copy from or to one node at once. With 0, moves are not watched.
+    pub max_moves_per_node: usize,
 }

@@ -29,7 +29,19 @@ pub async fn apply(context: &Context, step: &Step) -> Result<Outcome, Error> {
             write(context, DurableStep::SaveAdoptedPv, api.create(&PostParams::default(), &pv)).await?;
             Ok(Outcome::AwaitWatch)
         }
-        Step::ChangeOwner { pv, location, previous_uid, claim } => {
+        Step::ChangeOwner { pv, location, previous_uid, claim, sealed_by: Some(move_uid) } => {
+            let request = proto::UnsealRequest {
+                copy: Some(requests::copy_ref(&pv.id, location, move_uid)),
+                previous_pv_uid: previous_uid.to_string(),
+                pv_uid: pv.uid.to_string(),
+                is_vouched_for: true,
+                claim: Some(claim.to_proto()),
+            };
+            context.agents.get(&location.node)?.unseal(request).await?;
+            context.events.record(adopt::adopted_event(pv, claim));
+            Ok(Outcome::Done)
+        }
+        Step::ChangeOwner { pv, location, previous_uid, claim, sealed_by: None } => {
             let request = proto::CommitRequest {
                 previous_pv_uid: previous_uid.to_string(),
                 claim: Some(claim.to_proto()),

@@ -8,10 +8,12 @@ mod requests;
 pub mod adopt;
 pub mod annotations;
 pub mod commit;
+pub mod discard;
 pub mod expand;
 pub mod import;
 pub mod keep;
 pub mod lost;
+pub mod moved_pv;
 pub mod offline_expand;
 pub mod provision;
 pub mod purge;
@@ -20,6 +22,9 @@ pub mod retain;
 pub mod rollback;
 mod save_pv;
 mod wipe_job;
+
+// The stages of a LocalVolumeMove.
+pub mod migrate;
 
 // The features of a node or a LocalStorage.
 pub mod agent_config;

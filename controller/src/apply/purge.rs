@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use super::{
     node_records,
     outcome::{Error, Outcome},
-    requests::{live_node, live_pv},
+    requests::{live_moves, live_node, live_pv},
 };
 use crate::context::Context;
 
@@ -22,7 +22,12 @@ const LOOK_FOR_WITHDRAWAL_EVERY: Duration = Duration::from_millis(50);
 
 pub async fn apply(context: &Context, purge: &Purge) -> Result<Outcome, Error> {
     context.state.read().pvs.check_no_foreign_pv(&purge.id).map_err(Error::Other)?;
-    if live_pv(context, &purge.id).await?.is_some_and(|pv| purge.is_named_by(&pv)) {
+    // A move deletes the PV before it creates the next, so the moves are read on both sides of the PV.
+    let is_moving = async || Ok::<_, Error>(live_moves(context).await?.iter().any(|found| purge.is_needed_by(found)));
+    if is_moving().await?
+        || live_pv(context, &purge.id).await?.is_some_and(|pv| purge.is_named_by(&pv))
+        || is_moving().await?
+    {
         // The purge lapses once the watch shows that PV.
         return Ok(Outcome::AwaitWatch);
     }

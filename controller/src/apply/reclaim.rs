@@ -31,6 +31,10 @@ pub async fn apply(context: &Context, reclaim: &Reclaim) -> Result<Outcome, Erro
             return Ok(Outcome::wait(reclaim.held_up(&status)));
         }
     }
+    let other_copies = berth_core::decide::discard::with_released(&context.state.read(), &pv.id);
+    for copy in &other_copies {
+        super::discard::begin_wipe(context, copy).await?;
+    }
     if reclaim.is_by_job(&context.settings) {
         wipe_job::delete(context, &pv.id).await?;
     }

@@ -3,7 +3,7 @@
 //! A live read asks the API server. It comes before each step that must not rest on a watch that is behind.
 
 use berth_api::decode::Decoded;
-use berth_core::objects::{Claim, ClaimRef, Pv, claims_of};
+use berth_core::objects::{Claim, ClaimRef, Move, Pv, claims_of};
 use berth_shared::ids::VolumeId;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use kube::{
@@ -85,6 +85,16 @@ pub async fn live_pods(context: &Context, claim: &ClaimRef, fields: &str) -> Res
         |pod: &Pod| pod.spec.as_ref().is_some_and(|spec| claims_of(&pod.name_any(), spec).contains(&claim.name));
     let found = context.kubernetes.find(&api, &ListParams::default().fields(fields), uses_claim).await;
     found.map_err(|error| Error::Api("list the pods", error))
+}
+
+/// The moves that have not ended.
+pub async fn live_moves(context: &Context) -> Result<Vec<Move>, Error> {
+    if context.settings.max_moves_per_node == 0 {
+        return Ok(Vec::new());
+    }
+    let unfinished = |found| Move::from_decoded(found).filter(|found| !found.status.phase.is_final());
+    let found = context.kubernetes.filter_map(&context.kubernetes.all(), &ListParams::default(), unfinished).await;
+    found.map_err(|error| Error::Api("list the moves", error))
 }
 
 /// The controller may list Nodes, and not get one.

@@ -7,7 +7,7 @@ use berth_core::{
     errors::{AgentError, AgentErrorKind},
 };
 use berth_shared::{
-    proto::{self, CleanPhase, provisioner_client::ProvisionerClient},
+    proto::{self, CleanPhase, mover_client::MoverClient, provisioner_client::ProvisionerClient},
     text,
 };
 use parking_lot::Mutex;
@@ -41,9 +41,17 @@ impl AgentClients {
         self.0.lock().remove(node).is_some()
     }
 
+    pub fn of_copy(&self, copy: &Option<proto::CopyRef>) -> Result<Arc<AgentClient>, AgentError> {
+        self.get(copy.as_ref().map_or("", |copy| &copy.node))
+    }
+
     pub fn get(&self, node: &str) -> Result<Arc<AgentClient>, AgentError> {
         self.0.lock().get(node).cloned().ok_or_else(|| to_error(node, &Status::unavailable("not connected")))
     }
+}
+
+fn pool_of(copy: &Option<proto::CopyRef>) -> String {
+    copy.as_ref().map_or(NO_POOL, |copy| copy.pool_id.clone())
 }
 
 pub fn to_error(node: &str, status: &Status) -> AgentError {
@@ -63,6 +71,7 @@ pub fn to_error(node: &str, status: &Status) -> AgentError {
 pub struct AgentClient {
     pub node: String,
     grpc: ProvisionerClient<AgentTransport>,
+    mover: MoverClient<AgentTransport>,
     /// By pool ID.
     call_limits: Mutex<HashMap<String, Arc<Semaphore>>>,
     /// The revision of the agent's inventory that the cluster's state has.
@@ -72,8 +81,9 @@ pub struct AgentClient {
 
 impl AgentClient {
     pub fn new(node: String, transport: AgentTransport, revision: watch::Receiver<u64>) -> Self {
+        let mover = MoverClient::new(transport.clone());
         let grpc = ProvisionerClient::new(transport).max_decoding_message_size(proto::MAX_INVENTORY_BYTES);
-        Self { node, grpc, call_limits: Mutex::default(), revision: revision.into() }
+        Self { node, grpc, mover, call_limits: Mutex::default(), revision: revision.into() }
     }
 
     pub async fn configure(&self, request: proto::ConfigureRequest) -> Result<(), AgentError> {
@@ -125,6 +135,58 @@ impl AgentClient {
         DurableStep::Expand.done();
         self.await_revision(answer.revision).await;
         Ok(answer)
+    }
+
+    pub async fn export(&self, request: proto::ExportRequest) -> Result<proto::ExportResponse, AgentError> {
+        self.call(pool_of(&request.copy), DEADLINE, self.mover.clone().export(request)).await
+    }
+
+    pub async fn prepare_copy(&self, request: proto::PrepareCopyRequest) -> Result<(), AgentError> {
+        self.change(DurableStep::PrepareCopy, pool_of(&request.copy), self.mover.clone().prepare_copy(request)).await
+    }
+
+    pub async fn fill(&self, request: proto::FillRequest) -> Result<proto::FillResponse, AgentError> {
+        let step = if request.pass() == proto::Pass::Last { DurableStep::FillLast } else { DurableStep::Fill };
+        let answer = self.call(pool_of(&request.copy), DEADLINE, self.mover.clone().fill(request)).await?;
+        step.done();
+        self.await_revision(answer.revision).await;
+        Ok(answer)
+    }
+
+    pub async fn seal(&self, request: proto::SealRequest) -> Result<(), AgentError> {
+        let step = if request.hand_over { DurableStep::HandOver } else { DurableStep::Seal };
+        self.change(step, pool_of(&request.copy), self.mover.clone().seal(request)).await
+    }
+
+    pub async fn commit_copy(&self, request: proto::CommitCopyRequest) -> Result<(), AgentError> {
+        self.change(DurableStep::CommitCopy, pool_of(&request.copy), self.mover.clone().commit_copy(request)).await
+    }
+
+    pub async fn abandon_copy(&self, request: proto::AbandonCopyRequest) -> Result<(), AgentError> {
+        self.change(DurableStep::AbandonCopy, pool_of(&request.copy), self.mover.clone().abandon_copy(request)).await
+    }
+
+    pub async fn unseal(&self, request: proto::UnsealRequest) -> Result<(), AgentError> {
+        self.change(DurableStep::Unseal, pool_of(&request.copy), self.mover.clone().unseal(request)).await
+    }
+
+    async fn change(
+        &self,
+        step: DurableStep,
+        pool: String,
+        call: impl Future<Output = Result<Response<proto::MoverResponse>, Status>>,
+    ) -> Result<(), AgentError> {
+        let answer = self.call(pool, DEADLINE, call).await?;
+        step.done();
+        self.await_revision(answer.revision).await;
+        Ok(())
+    }
+
+    /// Starts or joins a wipe, and returns once the agent has recorded it.
+    pub async fn begin_clean(&self, request: proto::CleanRequest) -> Result<(), AgentError> {
+        self.call(request.pool_id.clone(), DEADLINE, self.grpc.clone().clean(request)).await?;
+        DurableStep::DiscardCopy.done();
+        Ok(())
     }
 
     /// Starts or joins a wipe, and follows it until it is complete or held up. The agent goes on by itself.

@@ -80,13 +80,18 @@ impl Kubernetes {
         params: &ListParams,
         filter: impl Fn(&K) -> bool,
     ) -> Result<Vec<K>, ApiError> {
+        self.filter_map(api, params, |decoded| Some(decoded.object).filter(&filter)).await
+    }
+
+    /// What `convert` keeps of each object as it arrives.
+    pub async fn filter_map<K: Object, T>(
+        &self,
+        api: &Api<Decoded<K>>,
+        params: &ListParams,
+        convert: impl Fn(Decoded<K>) -> Option<T>,
+    ) -> Result<Vec<T>, ApiError> {
         let mut found = Vec::new();
-        let keep = |decoded: Decoded<K>| {
-            if filter(&decoded.object) {
-                found.push(decoded.object);
-            }
-        };
-        self.send(list_page(api, params, keep)).await?;
+        self.send(list_page(api, params, |decoded| found.extend(convert(decoded)))).await?;
         Ok(found)
     }
 

@@ -5,7 +5,9 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    agent_connection, storage_reconciler,
+    agent_connection,
+    move_reconciler::MoveReconciler,
+    storage_reconciler,
     volume_reconciler::{Shared, VolumeReconciler},
 };
 use crate::{apply, clients::connector::AgentConnector, context::Context};
@@ -26,7 +28,11 @@ pub async fn run(context: Arc<Context>, connector: Arc<dyn AgentConnector>) {
         queues.capacities.run(|trigger| apply::capacity::run(context.clone(), for_capacity.clone(), trigger)),
         async {
             await_agents(&context).await;
-            queues.volumes.run(|trigger| VolumeReconciler::new(context.clone(), shared.clone(), trigger).run()).await;
+            let turns = Arc::default();
+            tokio::join!(
+                queues.volumes.run(|trigger| VolumeReconciler::new(context.clone(), shared.clone(), trigger).run()),
+                queues.moves.run(|trigger| MoveReconciler::new(context.clone(), Arc::clone(&turns), trigger).run()),
+            );
         },
     );
 }

@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use berth_api::LostAction;
+use berth_api::{LocalVolumeMoveStatus, LostAction, MovePhase};
 use berth_core::{
     decide::action::Operation,
     objects::Connection,
     state::{ClusterState, loss},
+    time::age,
 };
+use strum::VariantArray;
 
 use berth_shared::metrics::{Gauge, Labels, LiveGauges, seconds};
 use k8s_openapi::jiff::Timestamp;
@@ -25,6 +27,8 @@ pub struct Metrics {
     operations: Family<Labels, Histogram>,
     lost_deleted: Family<Labels, Counter>,
     pub lost_failures: Counter,
+    moves_ended: Family<Labels, Counter>,
+    cutovers: Histogram,
 }
 
 impl Metrics {
@@ -34,15 +38,30 @@ impl Metrics {
             operations: Family::new_with_constructor(seconds),
             lost_deleted: Family::default(),
             lost_failures: Counter::default(),
+            moves_ended: Family::default(),
+            cutovers: seconds(),
         };
         registry.register("leader", "Whether this replica leads", metrics.leader.clone());
         registry.register("operation_duration_seconds", "Work on volumes, by result", metrics.operations.clone());
         registry.register("lost_deleted", "Objects of lost volumes that were deleted", metrics.lost_deleted.clone());
         registry.register("lost_failures", "Failed tries at giving up a lost volume", metrics.lost_failures.clone());
+        registry.register("moves_ended", "Moves that have ended, by result", metrics.moves_ended.clone());
+        registry.register(
+            "move_cutover_seconds",
+            "From the start of a cutover to the end of its move",
+            metrics.cutovers.clone(),
+        );
         registry.register_collector(Box::new(LiveGauges(move || {
             if state.is_leading() { gauges(&state.read(), clock.timestamp()) } else { Vec::new() }
         })));
         metrics
+    }
+
+    pub fn move_ended(&self, status: &LocalVolumeMoveStatus) {
+        self.moves_ended.get_or_create(&vec![("phase", status.phase.to_string())]).inc();
+        if let Some((cutover, ended)) = status.cutover.as_ref().zip(status.completed_at.as_ref()) {
+            self.cutovers.observe(age(cutover.started_at.0, ended.0).as_secs_f64());
+        }
     }
 
     pub fn lost_deleted(&self, kind: &str) {
@@ -70,7 +89,22 @@ fn gauges(state: &ClusterState, now: Timestamp) -> Vec<Gauge> {
     });
     let pending = state.claims.pending.iter().filter_map(|id| state.claims.get(&id.claim_uid()));
     let waiting = pending.filter(|claim| state.is_awaited(claim));
+    let moves = MovePhase::VARIANTS.iter().map(|phase| {
+        (
+            vec![("phase", phase.to_string())],
+            state.moves.values().filter(|found| found.status.phase == *phase).count() as u64,
+        )
+    });
+    let waiting_moves = state.moves.values().filter_map(|found| {
+        Some((vec![("move", found.name.clone()), ("reason", found.status.waits_for()?.to_string())], 1))
+    });
     vec![
+        Gauge { name: "moves", help: "LocalVolumeMoves, by phase", values: moves.collect() },
+        Gauge {
+            name: "move_waiting",
+            help: "1 for each move that something holds up",
+            values: waiting_moves.collect(),
+        },
         count("waiting_claims", "Pending claims that a pod or Kubernetes is waiting for", waiting.count()),
         Gauge {
             name: "lost_volumes",

@@ -8,6 +8,7 @@ pub mod event_recorder;
 mod event_throttle;
 pub mod leader;
 pub mod metrics;
+mod move_reconciler;
 pub mod shared_state;
 mod storage_reconciler;
 mod volume_reconciler;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use berth_core::state::{ClusterState, update::requeue};
-use berth_shared::ids::VolumeId;
+use berth_shared::ids::{Uid, VolumeId};
 use parking_lot::Mutex;
 
 use super::work_queue::WorkQueue;
@@ -26,6 +26,7 @@ pub struct SharedState {
 #[derive(Default)]
 pub struct Queues {
     pub volumes: Arc<WorkQueue<VolumeId>>,
+    pub moves: Arc<WorkQueue<Uid>>,
     /// By node.
     pub agents: Arc<WorkQueue<String>>,
     /// By node.
@@ -61,6 +62,7 @@ impl SharedState {
             return result;
         }
         self.queues.volumes.add(work.volumes);
+        self.queues.moves.add(work.moves);
         self.queues.agents.add(work.agents);
         self.queues.capacities.add(work.capacities);
         if work.node_records {

@@ -150,6 +150,8 @@ impl VolumeReconciler {
             }
             Action::Commit(commit) => apply::commit::apply(context, commit, self.provisioning.saved_pv.take()).await,
             Action::RollBack(rollback) => apply::rollback::apply(context, id, rollback).await,
+            Action::ServeMovedPv(serve) => apply::moved_pv::apply(context, serve).await,
+            Action::Discard(discard) => apply::discard::apply(context, discard).await,
             Action::RecordKeep(record) => apply::keep::apply(context, record).await,
             Action::RefreshAnnotations(refresh) => {
                 let schedule = &self.shared.annotation_writes;

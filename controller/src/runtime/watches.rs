@@ -8,7 +8,7 @@ use berth_api::{
     names::{PROVISIONER, SCALED_DOWN, WIPE_JOB_PREFIX, k8s, node_records},
 };
 use berth_core::{
-    objects::{AgentPod, AnyPv, Capacity, Claim, Class, Node, NodeRecords, Pod, WipeJob, Workload, WorkloadKind},
+    objects::{AgentPod, AnyPv, Capacity, Claim, Class, Move, Node, NodeRecords, Pod, WipeJob, Workload, WorkloadKind},
     state::update,
 };
 use futures::future::select_all;
@@ -133,6 +133,15 @@ fn optional(context: &Context) -> Vec<StartWatch<'_>> {
             known_keys: |state| state.wipe_jobs.keys().cloned().collect(),
         };
         watches.push(jobs.watch(context, kubernetes.within(&options.namespace), ListParams::default()));
+    }
+    if options.max_moves_per_node > 0 {
+        let moves = WatchedKind {
+            key: |meta| meta.uid.as_ref()?.parse().ok(),
+            convert: Convert::Always(Move::from_decoded),
+            update: update::volume_move,
+            known_keys: |state| state.moves.keys().cloned().collect(),
+        };
+        watches.push(moves.watch(context, kubernetes.all(), ListParams::default()));
     }
     if options.offline_expansion {
         let deployments = WatchedKind {

@@ -61,3 +61,9 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $value }} volumes hold data and have no PersistentVolume. Run kubectl berth orphans."
+      - alert: BerthMoveStuck
+        expr: max by (move) (berth_controller_move_waiting{reason!~"Held|Queued"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The move {{ $labels.move }} does not get on. Run kubectl berth moves."

@@ -39,11 +39,13 @@ spec:
             - {name: BERTH_HOST_ROOTS, value: {{ join "," .Values.agent.hostRoots | quote }}}
             - {name: BERTH_DEVICE_ROOTS, value: {{ join "," .Values.agent.deviceRoots | quote }}}
             - {name: BERTH_MAX_DEVICE_WIPES, value: {{ int .Values.agent.maxDeviceWipes | quote }}}
+            - {name: BERTH_TRANSFER_PORT, value: "8932"}
             - {name: BERTH_KUBELET_DIR, value: {{ .Values.agent.kubeletDir | quote }}}
             {{- include "berth.wiperEnv" . | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 8929}
             - {name: http, containerPort: 8931}
+            - {name: transfer, containerPort: 8932}
           securityContext:
             {{- include "berth.wiperSecurity" . | nindent 12 }}
           volumeMounts:

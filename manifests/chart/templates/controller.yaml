@@ -38,6 +38,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - {name: BERTH_PUBLISH_CAPACITY, value: {{ ternary "true" "false" .Values.capacity.publish | quote }}}
             - {name: BERTH_API_TIMEOUT, value: {{ .Values.controller.apiTimeout | quote }}}
+            {{- /* An upgrade with --reuse-values lacks the values that are new. */}}
+            - {name: BERTH_MAX_MOVES_PER_NODE, value: {{ dig "maxPerNode" 2 (.Values.moves | default dict) | int | quote }}}
             {{- if .Values.expansion.offline }}
             - {name: BERTH_OFFLINE_EXPANSION, value: "true"}
             - {name: BERTH_OFFLINE_TIMEOUT, value: {{ .Values.expansion.timeout | quote }}}

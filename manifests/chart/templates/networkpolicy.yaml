@@ -21,7 +21,18 @@ spec:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: berth-controller
-  # An agent calls nobody.
+    - ports: [{port: 8932}]
+      from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: berth-agent
+  # An agent calls only other agents, to copy a volume.
+  egress:
+    - ports: [{port: 8932}]
+      to:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: berth-agent
   policyTypes: [Ingress, Egress]
   {{- else }}
   policyTypes: [Ingress]

@@ -4,7 +4,7 @@
 # These are unpacked into the tools directory. Installing them would start system services or replace a package.
 declare -A UNPACKED=(
   [etcd]=etcd-server [busybox]=busybox-static [prometheus]=prometheus [promtool]=prometheus
-  [containerd]=containerd [containerd-shim-runc-v2]=containerd [ctr]=containerd
+  [sshd]=openssh-server [containerd]=containerd [containerd-shim-runc-v2]=containerd [ctr]=containerd
 )
 
 # These are installed, as is any other program from the package of its own name.
@@ -12,7 +12,7 @@ declare -A INSTALLED=(
   [cc]="gcc libc6-dev" [cni-plugins]=containernetworking-plugins [curl]="curl ca-certificates" [ip]=iproute2
   [losetup]=mount [mkfs.btrfs]=btrfs-progs [mkfs.ext4]=e2fsprogs [mkfs.xfs]=xfsprogs
   [mmdebstrap]="mmdebstrap debian-archive-keyring" [nsenter]=util-linux [pgrep]=procps [sfdisk]=fdisk
-  [script]=bsdutils [unshare]=util-linux
+  [script]=bsdutils [ssh]=openssh-client [unshare]=util-linux
 )
 
 is_present() {
@@ -20,6 +20,7 @@ is_present() {
     busybox) have busybox && ! ldd "$(command -v busybox)" >/dev/null 2>&1 ;;
     cni-plugins) [[ -x /usr/lib/cni/bridge || -x /usr/libexec/cni/bridge ]] ;;
     guest) guest_is_built ;;
+    postgresql) [[ -x $BERTH_TOOLS/postgresql/bin/pg_amcheck ]] ;;
     qemu) "$QEMU" --version >/dev/null 2>&1 ;;
     *) have "$1" ;;
   esac
@@ -31,7 +32,7 @@ unpack() {
     (cd "$SCRATCH" && apt-get download -qq -o APT::Sandbox::User=root "$package")
     dpkg-deb --extract "$SCRATCH/$package"_*.deb "$SCRATCH/$package"
   fi
-  for directory in "$SCRATCH/$package"/{usr/bin,bin}; do
+  for directory in "$SCRATCH/$package"/{usr/bin,usr/sbin,bin}; do
     [[ ! -f $directory/$program ]] || mv "$directory/$program" "$BERTH_TOOLS/bin/"
   done
 }
@@ -60,6 +61,20 @@ export LD_LIBRARY_PATH="\$root/usr/$libraries:\$root/$libraries" QEMU_MODULE_DIR
 exec "\$root/usr/bin/$QEMU" -L "\$root/usr/share/qemu" -L "\$root/usr/share/seabios" -L /usr/share/seabios "\$@"
 END
   chmod 755 "$BERTH_TOOLS/bin/$QEMU"
+}
+
+# Installing the server would start one. The tests' pods mount this folder beside the machine's libraries.
+unpack_postgresql() {
+  local root=$BERTH_TOOLS/postgresql server needed
+  server=$(apt-cache depends postgresql | awk '$1 == "Depends:" && $2 ~ /^postgresql-[0-9]+$/ { print $2 }') || true
+  [[ -n $server ]] || die "apt does not know Debian's PostgreSQL"
+  mapfile -t needed < <(apt-get install --simulate --no-install-recommends "$server" |
+    awk '$1 == "Inst" && $2 ~ /^lib/ && $2 !~ /llvm|z3/ { print $2 }')
+  rm -rf "$root"
+  unpack_into "$root" "$server" "${server/-/-client-}" libpq5 "${needed[@]}"
+  chmod 755 "$root"
+  ln -s "usr/lib/postgresql/${server#*-}/bin" "$root/bin"
+  ln -s "usr/lib/$(uname -m)-linux-gnu" "$root/libraries"
 }
 
 unpack_guest() {

@@ -4,5 +4,6 @@ pub mod devices;
 pub mod golden_node;
 pub mod inventory;
 pub mod lifecycle;
+pub mod mover;
 pub mod node;
 pub mod requests;

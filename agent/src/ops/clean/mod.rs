@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub struct CleanRequest {
-    /// The UID that the volume must have been committed with. With none, it must be uncommitted.
+    /// What [`Record::owner`] must be, if the volume has an owner.
     pub pv_uid: Option<Uid>,
     /// Replaces the recorded settings.
     pub cleanup: Option<Cleanup>,
@@ -39,7 +39,7 @@ pub fn clean(
             remove_remains(volume)?;
             return Ok(watch::channel(wipes.done_response()).1);
         };
-        if let Some(owner) = &record.pv_uid
+        if let Some(owner) = record.owner()
             && Some(owner) != request.pv_uid.as_ref()
             && Safeguard::AgentChecksOwner.is_on()
         {
@@ -52,6 +52,7 @@ pub fn clean(
             }
             change_cleanup(wipes, key, &folder, &mut record, cleanup)?;
         }
+        wipes.storage.transfers.end(key);
         record.mark_wiping(&folder).context("record the wipe")?;
         update_inventory(volume, &record);
         Ok(task::start_or_join(wipes, key))

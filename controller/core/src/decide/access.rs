@@ -42,7 +42,7 @@ pub fn why_unusable(volume: &Volume, pv: &Pv) -> Option<String> {
         Err(why) => return Some(add_hint_if_moved(state, pv, why)),
     };
     match volume.on_agent() {
-        Some(on_agent) => check_record(pv, on_agent).err(),
+        Some(on_agent) => check_record(state, pv, on_agent).err(),
         None => Some(format!(
             "the volume is not in pool {} on node {}: restore its folder, or delete the claim",
             pool.path, location.node
@@ -55,13 +55,18 @@ pub fn check_access<'a>(volume: &Volume, pv: &'a Pv) -> Result<&'a PoolLocation,
     let location = pv.location().ok_or_else(restore_location_annotations)?;
     volume.state.agents.ready_pool(location).map_err(|why| add_hint_if_moved(volume.state, pv, why))?;
     if let Some(on_agent) = volume.on_agent() {
-        check_record(pv, on_agent)?;
+        check_record(volume.state, pv, on_agent)?;
     }
     Ok(location)
 }
 
 /// Fails if the volume's record cannot be read, or is another PV's.
-fn check_record(pv: &Pv, on_agent: &AgentVolume) -> Result<(), String> {
+fn check_record(state: &ClusterState, pv: &Pv, on_agent: &AgentVolume) -> Result<(), String> {
+    match on_agent.state {
+        VolumeState::Sealed => return Err(explain_seal(state, pv)),
+        VolumeState::Filling => return Err("it is a move's copy that is not committed: see kubectl berth moves".into()),
+        _ => {}
+    }
     if matches!(on_agent.state, VolumeState::Frozen | VolumeState::Unspecified) {
         return Err(format!("it is frozen: {}", on_agent.problem));
     }
@@ -78,7 +83,31 @@ fn check_record(pv: &Pv, on_agent: &AgentVolume) -> Result<(), String> {
     }
 }
 
+/// For a PV that names a sealed copy, as after a restore of etcd.
+pub fn explain_seal(state: &ClusterState, pv: &Pv) -> String {
+    let adopt = |node: &str| format!("run kubectl berth adopt {} --node {node}", pv.name());
+    let committed = state.agents.volumes(&pv.id).iter().filter(|copy| copy.state == VolumeState::Committed);
+    match committed.max_by_key(|copy| copy.generation).map(|copy| &copy.location.node) {
+        Some(node) => format!(
+            "a move has sealed this copy of the volume, and node {node} has a newer one: to use that, {}",
+            adopt(node)
+        ),
+        None => format!(
+            "a move has sealed this copy of the volume, and a node that cannot be reached may have a newer one. To use this \
+             copy all the same, {}",
+            adopt(pv.node().map_or("", String::as_str))
+        ),
+    }
+}
+
 fn add_hint_if_moved(state: &ClusterState, pv: &Pv, why: String) -> String {
+    if let Some(older) = state.leftover_copies(&pv.id).find(|copy| copy.seal.is_some()) {
+        let node = &older.location.node;
+        return format!(
+            "{why}. Node {node} has the copy from before its move: to go back to that, run kubectl berth adopt {} --node {node}",
+            pv.name()
+        );
+    }
     match identity::moved_to(state, pv) {
         Some(node) => {
             format!("{why}. Node {node} has the disk: to use it there, run kubectl berth adopt {}", pv.name())

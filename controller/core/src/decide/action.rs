@@ -6,10 +6,12 @@ use super::{
     adopt,
     annotations::RefreshAnnotations,
     commit::Commit,
+    discard::Discard,
     expand::Expand,
     import::Import,
     keep::RecordKeep,
     lost,
+    moved_pv::ServeMovedPv,
     purge::{Lapse, Purge},
     reclaim::Reclaim,
     rollback::RollBack,
@@ -27,6 +29,8 @@ pub enum Action {
     Provision(Claim),
     Commit(Commit),
     RollBack(RollBack),
+    ServeMovedPv(Box<ServeMovedPv>),
+    Discard(Discard),
     RecordKeep(RecordKeep),
     RefreshAnnotations(RefreshAnnotations),
     /// Remove Berth's finalizer from the PV, and keep the data.
@@ -60,6 +64,7 @@ pub enum Operation {
     Adopt,
     Import,
     Purge,
+    Discard,
 }
 
 /// How an action is counted, and where its failure is reported.
@@ -82,6 +87,8 @@ impl Action {
             Self::Nothing | Self::Wait(_) => return None,
             Self::Provision(claim) => (Provision, claim.reference.to_reference(), ProvisioningFailed),
             Self::Commit(commit) => (Commit, commit.pv.to_reference(), VolumeConditionAbnormal),
+            Self::ServeMovedPv(serve) => (Commit, serve.pv.to_reference(), VolumeConditionAbnormal),
+            Self::Discard(discard) => (Discard, Node::reference(&discard.location.node), VolumeFailedDelete),
             Self::RollBack(rollback) => (Rollback, rollback.claim.to_reference(), ProvisioningCleanupFailed),
             Self::RecordKeep(record) => (Keep, record.pv.to_reference(), VolumeConditionAbnormal),
             Self::RefreshAnnotations(refresh) => (Keep, refresh.pv.to_reference(), VolumeConditionAbnormal),

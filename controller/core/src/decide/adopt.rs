@@ -35,6 +35,8 @@ pub enum Step {
         location: PoolLocation,
         previous_uid: Uid,
         claim: ClaimRef,
+        /// The move whose seal is lifted with that. The admin vouches that no later copy is in use.
+        sealed_by: Option<Uid>,
     },
 }
 
@@ -86,7 +88,9 @@ impl<'a> Adoption<'a> {
     /// Returns `None` if nothing on the node has the token, as when the adoption is complete.
     fn find(state: &'a ClusterState, id: &'a VolumeId, node: &str, token: &'a str, claim: ClaimRef) -> Option<Self> {
         let on_agent = state.agents.volumes(id).iter().find(|volume| {
-            volume.location.node == node && volume.state == VolumeState::Committed && volume.has_pv_uid(token)
+            volume.location.node == node
+                && matches!(volume.state, VolumeState::Committed | VolumeState::Sealed)
+                && volume.has_pv_uid(token)
         });
         let pool = match on_agent {
             Some(volume) => state.agents.last_known_pool(&volume.location)?,
@@ -112,14 +116,15 @@ impl<'a> Adoption<'a> {
         let was_made_for_this = pv.adopted_from.as_deref() == Some(self.token);
         let awaits_claim = pv.reserved_for.as_ref().is_some_and(|(namespace, name)| self.is_for(namespace, name));
         let other_uid = self.on_agent.and_then(|volume| volume.pv_uid.clone()).filter(|uid| *uid != pv.uid);
+        let sealed_by = self.on_agent.and_then(|volume| volume.seal.as_ref()).map(|seal| seal.move_uid.clone());
         let step = match other_uid {
             Some(previous_uid) if is_usable && (was_made_for_this || awaits_claim || is_bound) => {
                 let location = self.location.clone();
-                Step::ChangeOwner { pv: pv.clone(), location, previous_uid, claim: self.claim.clone() }
+                Step::ChangeOwner { pv: pv.clone(), location, previous_uid, claim: self.claim.clone(), sealed_by }
             }
             // The agent is about to make the device's record from the PV.
             None if is_usable && was_made_for_this => return Ok(None),
-            None if names_data && is_bound && self.on_agent.is_some() => {
+            None if names_data && is_bound && self.on_agent.is_some() && sealed_by.is_none() => {
                 return Err(
                     "its claim has it already: remove the annotation, or it takes effect when that claim goes".into()
                 );
@@ -167,8 +172,15 @@ impl<'a> Adoption<'a> {
         if let Some(old) = pv.location()
             && *old != self.location
             && self.state.agents.is_ready(old)
-            && self.state.agents.has_volume_at(self.id, old)
+            && let Some(named) = self.state.agents.volume_at(self.id, old)
+            && !matches!(named.state, VolumeState::Sealed | VolumeState::Filling)
         {
+            if self.on_agent.is_some_and(|older| named.succeeds(older)) {
+                return Err(format!(
+                    "node {} has a newer copy, which is in use: keep that volume, and delete its claim and its PersistentVolume",
+                    old.node
+                ));
+            }
             return Err(format!("node {} has a copy, which its PersistentVolume names: take that disk out", old.node));
         }
         Ok(())

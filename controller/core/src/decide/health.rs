@@ -53,7 +53,7 @@ pub fn adopted_by_other_claim(volume: &Volume) -> Option<Wait> {
 /// Says how to adopt or wipe a volume that has no PV.
 pub fn orphan(Volume { state, id, .. }: &Volume) -> Option<Wait> {
     let orphan = state.orphaned_volumes(id).find(|orphan| state.agents.is_ready(&orphan.location))?;
-    let token = orphan.pv_uid.as_ref()?;
+    let token = orphan.token()?;
     let message = format!(
         "volume {id} holds data, and no PersistentVolume names it here. To use it, annotate this Node with \
          {ADOPT_PREFIX}{id}=NAMESPACE/CLAIM@{token}. To wipe it, with {PURGE_PREFIX}{id}={token}"

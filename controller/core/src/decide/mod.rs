@@ -13,11 +13,13 @@ pub mod wait;
 pub mod adopt;
 pub mod annotations;
 pub mod commit;
+pub mod discard;
 pub mod expand;
 pub mod health;
 pub mod import;
 pub mod keep;
 pub mod lost;
+pub mod moved_pv;
 pub mod offline_expand;
 pub mod provision;
 pub mod purge;
@@ -26,6 +28,9 @@ pub mod retain;
 pub mod rollback;
 pub mod save_pv;
 pub mod wipe_job;
+
+// The stages of a LocalVolumeMove.
+pub mod migrate;
 
 // The features of a node or a LocalStorage.
 pub mod agent_config;

@@ -4,10 +4,15 @@ use berth_shared::ids::VolumeId;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
-    action::Action, adopt, annotations, commit, expand, health, import, keep, lost, offline_expand, provision, purge,
-    reclaim, retain, rollback, volume::Volume, wait::Decision,
+    action::Action, adopt, annotations, commit, discard, expand, health, import, keep, lost, moved_pv, offline_expand,
+    provision, purge, reclaim, retain, rollback, volume::Volume, wait::Decision,
 };
-use crate::{events::Event, settings::Settings, state::ClusterState, time::Now};
+use crate::{
+    events::{Event, Reason},
+    settings::Settings,
+    state::ClusterState,
+    time::Now,
+};
 
 type Rule = fn(&Volume) -> Option<Action>;
 
@@ -15,6 +20,9 @@ type Rule = fn(&Volume) -> Option<Action>;
 const PRIORITY: &[Rule] = &[
     // If the volume has a PV, a request to purge it is made void before another rule can delete that PV.
     |volume| purge::lapse(volume).map(Action::LapsePurge),
+    // A move's new PV gets its volume at once, and nothing else happens while the move replaces that PV.
+    |volume| to_action(moved_pv::decide(volume), |serve| Action::ServeMovedPv(serve.into())),
+    |volume| moved_pv::is_being_replaced(volume).then_some(Action::Nothing),
     // What an admin or Berth has set out to do.
     |volume| lost::finish_abandoning(volume).map(Action::Lost),
     |volume| adopt::decide(volume).map(Action::Adopt),
@@ -35,11 +43,13 @@ const PRIORITY: &[Rule] = &[
     |volume| purge::decide(volume).map(Action::Purge),
     |volume| health::orphan(volume).map(Action::Wait),
     |volume| health::adopted_by_other_claim(volume).map(Action::Wait),
+    |volume| discard::kept_source(volume).map(Action::Wait),
 ];
 
 /// These run when no rule of [`PRIORITY`] has anything to carry out, even if one of those waits.
 const LOW_PRIORITY: &[Rule] = &[
     |volume| rollback::decide(volume).map(Action::RollBack),
+    |volume| discard::decide(volume).map(Action::Discard),
     |volume| annotations::decide(volume).map(Action::RefreshAnnotations),
 ];
 
@@ -74,7 +84,7 @@ pub fn why_waiting(state: &ClusterState, id: &VolumeId, time: Timestamp) -> Opti
     let volume = Volume { state, settings: &Settings::default(), id, now: Now { time, ..Now::default() } };
     let mut actions = PRIORITY.iter().filter_map(|rule| rule(&volume));
     match actions.find(|action| !matches!(action, Action::LapsePurge(_)))? {
-        Action::Wait(wait) => Some(wait.event),
+        Action::Wait(wait) if wait.event.reason != Reason::VolumeSourceKept => Some(wait.event),
         Action::Provision(claim) => provision::why_unplaced(state, &claim),
         _ => None,
     }

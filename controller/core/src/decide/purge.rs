@@ -1,4 +1,4 @@
-//! Wiping an orphan at an admin's request.
+//! Wiping an orphan, or a copy that a move has left behind, at an admin's request.
 
 use berth_api::names::PURGE_PREFIX;
 use berth_shared::{
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     events::{Event, Reason},
-    objects::{AdminRequest, AgentVolume, Node, NodeRecordChanges, NodeRecords, PoolLocation, Pv},
+    objects::{AdminRequest, AgentVolume, Move, Node, NodeRecordChanges, NodeRecords, PoolLocation, Pv},
     state::ClusterState,
 };
 
@@ -44,19 +44,19 @@ fn standing_requests<'a>(state: &'a ClusterState, id: &'a VolumeId) -> impl Iter
 }
 
 fn matches_request(volume: &AgentVolume, node: &str, token: &str) -> bool {
-    volume.location.node == node && volume.has_pv_uid(token)
+    volume.location.node == node && volume.token().is_some_and(|own| own.as_str() == token)
 }
 
 pub fn decide(volume: &Volume) -> Option<Purge> {
     let Volume { state, id, .. } = volume;
     let requested = state
-        .orphaned_volumes(id)
+        .purgeable_volumes(id)
         .filter(|orphan| standing_requests(state, id).any(|(node, token)| matches_request(orphan, node, token)));
     // A wipe that has outlived its PV is followed to its end too.
     let unattended = state.agents.volumes(id).iter().filter(|found| found.is_wiping() && volume.pv().is_none());
     let mut ready = requested.chain(unattended).filter(|found| state.agents.is_ready(&found.location));
     ready.find_map(|found| {
-        Some(Purge { id: (*id).clone(), location: found.location.clone(), pv_uid: found.pv_uid.clone()? })
+        Some(Purge { id: (*id).clone(), location: found.location.clone(), pv_uid: found.token()?.clone() })
     })
 }
 
@@ -73,8 +73,11 @@ pub fn lapse(volume: &Volume) -> Option<Lapse> {
             return None;
         }
         let has_pv = volume.pv().is_some_and(|pv| !pv.is_finalized()) || state.pvs.has_foreign_pv(id);
-        let why = if has_pv && !state.orphaned_volumes(id).any(|orphan| matches_request(orphan, node, token)) {
+        let is_purgeable = state.purgeable_volumes(id).any(|orphan| matches_request(orphan, node, token));
+        let why = if has_pv && !is_purgeable {
             "a PersistentVolume names it"
+        } else if state.moves.of_volume(id).is_some() && !is_purgeable {
+            "it is being moved"
         } else if state.nodes.admin_requests(id).any(|(_, other)| !matches!(other, AdminRequest::Purge { .. })) {
             "its adoption is asked for too"
         } else {
@@ -88,6 +91,11 @@ impl Purge {
     /// Whether a PV, as a live read shows it, names the volume or may do so.
     pub fn is_named_by(&self, pv: &Pv) -> bool {
         pv.may_name(&self.location, Some(&self.pv_uid))
+    }
+
+    /// Whether a move, as a live read shows it, may need the volume.
+    pub fn is_needed_by(&self, the_move: &Move) -> bool {
+        the_move.is_readable && the_move.needs_copy(&self.id, &self.location)
     }
 
     /// Whether the volume is still whole, and nobody asks for its purge any more.

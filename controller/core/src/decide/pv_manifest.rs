@@ -36,6 +36,16 @@ pub struct PvManifest<'a> {
     pub claim: ObjectReference,
 }
 
+pub fn node_affinity(hostname: &str) -> VolumeNodeAffinity {
+    let on_node = NodeSelectorRequirement {
+        key: k8s::HOSTNAME.into(),
+        operator: "In".into(),
+        values: Some(vec![hostname.into()]),
+    };
+    let terms = vec![NodeSelectorTerm { match_expressions: Some(vec![on_node]), match_fields: None }];
+    VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms: terms }) }
+}
+
 impl PvManifest<'_> {
     pub fn for_new_volume(self, checked: &CheckedClaim) -> PersistentVolume {
         let mut pv = self.build(&checked.class.reclaim_policy);
@@ -79,12 +89,7 @@ impl PvManifest<'_> {
         } else {
             Some(volume.fs_type.clone())
         };
-        let on_node = NodeSelectorRequirement {
-            key: k8s::HOSTNAME.into(),
-            operator: "In".into(),
-            values: Some(vec![self.hostname.into()]),
-        };
-        let terms = vec![NodeSelectorTerm { match_expressions: Some(vec![on_node]), match_fields: None }];
+
         PersistentVolume {
             metadata: ObjectMeta {
                 name: Some(volume.id.clone()),
@@ -101,7 +106,7 @@ impl PvManifest<'_> {
                 mount_options: Some(self.class.mount_options.clone()),
                 claim_ref: Some(self.claim),
                 local: Some(LocalVolumeSource { path: volume.path.clone(), fs_type }),
-                node_affinity: Some(VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms: terms }) }),
+                node_affinity: Some(node_affinity(self.hostname)),
                 ..Default::default()
             }),
             status: None,

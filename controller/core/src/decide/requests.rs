@@ -34,6 +34,15 @@ pub fn commit(pv: &Pv, location: &PoolLocation) -> proto::CommitRequest {
     }
 }
 
+pub fn copy_ref(id: &VolumeId, location: &PoolLocation, move_uid: &Uid) -> proto::CopyRef {
+    proto::CopyRef {
+        node: location.node.clone(),
+        pool_id: location.pool.to_string(),
+        volume_id: id.to_string(),
+        move_uid: move_uid.to_string(),
+    }
+}
+
 /// Wipes a volume, if its record has this PV UID or none.
 pub fn wipe(id: &VolumeId, location: &PoolLocation, pv_uid: &Uid) -> proto::CleanRequest {
     clean(id, location, Condition::PvUid(pv_uid.to_string()))

@@ -21,6 +21,9 @@ pub enum AdminRequest {
 }
 
 impl AdminRequest {
+    pub fn is_adoption(&self) -> bool {
+        matches!(self, Self::Adopt { .. })
+    }
     /// Returns `None` for an annotation that is no such request.
     pub fn parse(key: &str, value: &str) -> Option<(VolumeId, Self)> {
         if let Some(id) = key.strip_prefix(PURGE_PREFIX) {

@@ -5,7 +5,7 @@ use std::{collections::HashSet, net::IpAddr};
 use berth_shared::{
     bytes::Bytes,
     ids::{PoolId, Uid, VolumeId},
-    proto::{self, VolumeState},
+    proto::{self, Filling, VolumeState},
 };
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 
@@ -50,6 +50,7 @@ pub struct Agent {
     pub connection: Connection,
     /// Whether it drops a device's record only when it is told that another node surely has that disk.
     pub knows_identifiers: bool,
+    pub can_move: bool,
     pub pools: Vec<proto::Pool>,
     pub volumes: HashSet<VolumeId>,
 }
@@ -77,6 +78,22 @@ pub struct AgentVolume {
     block: bool,
     fs_type: Box<str>,
     size_enforced: bool,
+    /// How many moves have led to this copy.
+    pub generation: u64,
+    /// The latest of those moves, the one that made this copy last.
+    pub moves: Box<[Uid]>,
+    pub seal: Option<Box<Seal>>,
+    pub filling: Filling,
+}
+
+/// What a move has recorded at its source.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Seal {
+    pub move_uid: Uid,
+    /// Whether the move's copy may have been committed.
+    pub is_handed_over: bool,
+    /// In seconds since 1970.
+    pub keep_until: i64,
 }
 
 impl AgentVolume {
@@ -85,6 +102,12 @@ impl AgentVolume {
             location: PoolLocation { node: node.into(), pool: volume.pool_id.parse().ok()? },
             state: volume.state(),
             layout: volume.layout(),
+            filling: volume.filling(),
+            generation: volume.generation,
+            moves: volume.moves.iter().filter_map(|uid| uid.parse().ok()).collect(),
+            seal: volume.seal.and_then(|proto::Seal { move_uid, is_handed_over, keep_until }| {
+                Some(Seal { move_uid: move_uid.parse().ok()?, is_handed_over, keep_until }.into())
+            }),
             path: volume.path.into(),
             block: volume.block,
             fs_type: volume.fs_type.into(),
@@ -100,7 +123,28 @@ impl AgentVolume {
         Some((volume.id.parse().ok()?, stored))
     }
 
-    /// Whether its record has this PV UID, which is also the token for adopting or purging it.
+    /// What a request to adopt or wipe it must quote: its PV's UID, or that of the move which fills it.
+    pub fn token(&self) -> Option<&Uid> {
+        if self.filling == Filling::Unspecified { self.pv_uid.as_ref() } else { self.moves.last() }
+    }
+
+    /// The move whose uncommitted copy this is.
+    pub fn filled_by(&self) -> Option<&Uid> {
+        self.moves.last().filter(|_| self.state == VolumeState::Filling)
+    }
+
+    pub fn is_partial_copy(&self) -> bool {
+        self.state == VolumeState::Filling && self.filling == Filling::Partial
+    }
+
+    /// Whether this is a later generation, that comes from the move which sealed `older`.
+    pub fn succeeds(&self, older: &Self) -> bool {
+        older.seal.as_ref().is_some_and(|seal| self.moves.contains(&seal.move_uid))
+    }
+
+    pub fn fs_type(&self) -> &str {
+        &self.fs_type
+    }
     pub fn has_pv_uid(&self, token: &str) -> bool {
         self.pv_uid.as_ref().is_some_and(|uid| uid.as_str() == token)
     }

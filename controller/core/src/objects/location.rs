@@ -8,3 +8,9 @@ pub struct PoolLocation {
     pub node: String,
     pub pool: PoolId,
 }
+
+impl PoolLocation {
+    pub fn is(&self, other: &berth_api::CopyLocation) -> bool {
+        self.node == other.node && self.pool == other.pool_id
+    }
+}

@@ -43,6 +43,13 @@ pub struct PendingPod {
 }
 
 impl AntiAffinityTerm {
+    pub fn is_within_namespace(&self) -> bool {
+        self.namespace.is_some()
+    }
+
+    pub fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.selector.matches(labels)
+    }
     pub fn applies_to(&self, pod: &PendingPod) -> bool {
         self.namespace.as_ref().is_none_or(|namespace| *namespace == pod.namespace)
             && self.selector.matches(&pod.labels)
@@ -129,7 +136,7 @@ fn requests(spec: &PodSpec) -> Resources {
     peak
 }
 
-fn unevaluated(spec: &PodSpec) -> Option<&'static str> {
+pub(super) fn unevaluated(spec: &PodSpec) -> Option<&'static str> {
     fn any<T>(list: &Option<Vec<T>>) -> bool {
         list.as_ref().is_some_and(|list| !list.is_empty())
     }

@@ -88,6 +88,15 @@ pub struct Pv {
     pub abandoned: bool,
     /// The token of the adoption that made it.
     pub adopted_from: Option<String>,
+    pub moved: Option<Box<Moved>>,
+}
+
+/// What the move that created a PV has noted on it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Moved {
+    pub by: Uid,
+    /// If the move went back: the UID of the PV before this one.
+    pub replaces: Option<Uid>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -158,6 +167,7 @@ impl Pv {
         let status = pv.status.unwrap_or_default();
         let claim = spec.claim_ref.as_ref().and_then(ClaimRef::from_reference);
         let kept_by = annotation(meta, names::KEPT_BY_CLAIM);
+        let uid_in = |key| annotation(meta, key)?.parse().ok();
         let capacity = spec.capacity.as_ref().and_then(|capacity| capacity.get("storage"));
         Some(Self {
             other_name: (name != id.as_str()).then(|| name.as_str().into()),
@@ -193,6 +203,7 @@ impl Pv {
             keep: has_keep_annotation(meta),
             abandoned: annotation(meta, names::ABANDONED) == meta.uid.as_deref(),
             adopted_from: annotation(meta, names::ADOPTED_FROM).map(Into::into),
+            moved: uid_in(names::MOVED_BY).map(|by| Moved { by, replaces: uid_in(names::REPLACES) }.into()),
         })
     }
 
@@ -212,6 +223,12 @@ impl Pv {
     /// readable location may name any, and one that names a pool names it on every node.
     pub fn may_name(&self, location: &PoolLocation, recorded_uid: Option<&Uid>) -> bool {
         recorded_uid == Some(&self.uid) || self.location().is_none_or(|named| named.pool == location.pool)
+    }
+
+    /// Whether its pool has this path or this ID.
+    pub fn is_in_pool(&self, name: &str) -> bool {
+        self.pool_path == name.trim_end_matches('/')
+            || self.location().is_some_and(|location| location.pool.as_str() == name)
     }
 
     /// A PV whose layout cannot be read has none of the properties.
@@ -321,6 +338,7 @@ impl Pv {
             phase_since: None,
             abandoned: false,
             adopted_from: None,
+            moved: None,
             storage: "fast".into(),
             damage: None,
             layout: Some(Layout::Directory),

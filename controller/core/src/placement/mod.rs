@@ -6,6 +6,7 @@ mod pack;
 mod place;
 mod pod_fit;
 mod rejection;
+pub mod relocate;
 mod request;
 mod storage_fit;
 

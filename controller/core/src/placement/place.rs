@@ -106,12 +106,21 @@ fn version_of(claim: &Claim) -> ClaimVersion {
 
 /// The lowest is the best node. The fields are compared in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
+pub(super) struct Rank {
     group_members: usize,
     new_volumes: usize,
     preference: Preference,
     takes: Bytes,
     available: Reverse<Bytes>,
+}
+
+impl Rank {
+    pub fn new(
+        &StorageFit { group_members, new_volumes, takes, available, .. }: &StorageFit,
+        preference: Preference,
+    ) -> Self {
+        Self { group_members, new_volumes, preference, takes, available: Reverse(available) }
+    }
 }
 
 pub(super) struct Placer<'a> {
@@ -141,8 +150,7 @@ impl<'a> Placer<'a> {
                 let preference = pod.allows(name, node)?;
                 let fit = storage_fit::on_node(self.state, self.request, self.history, name, node)
                     .map_err(|rejection| has_resources().err().unwrap_or(rejection))?;
-                let StorageFit { group_members, new_volumes, takes, available, .. } = fit;
-                let rank = Rank { group_members, new_volumes, preference, takes, available: Reverse(available) };
+                let rank = Rank::new(&fit, preference);
                 // Few nodes beat the best so far, so checking resources last saves most of those lookups.
                 if best.as_ref().is_none_or(|(best, _)| rank < *best) {
                     has_resources()?;

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::Toleration;
 
 use super::{matching, rejection::Rejection, request::PlacementRequest};
 use crate::{
-    objects::{Node, Pod, Resources},
+    objects::{Node, PendingPod, Pod, Resources},
     state::ClusterState,
 };
 
@@ -55,7 +55,7 @@ impl<'a> PodFit<'a> {
         };
         fit.tolerations = pending.tolerations.clone();
         let placed = |other: &'a Pod| {
-            if std::ptr::eq(other, pod) {
+            if std::ptr::eq(other, pod) || request.replaces(other) {
                 return None;
             }
             Some((destination(state, other, tentative)?, other))
@@ -64,14 +64,27 @@ impl<'a> PodFit<'a> {
             fit.inbound.entry(node).or_default().add(&other.requests);
         }
         for (node, other) in state.pods.with_anti_affinity().filter_map(placed) {
-            let keys = other
-                .anti_affinity
-                .iter()
-                .filter(|term| term.applies_to(pending))
-                .map(|term| term.topology_key.as_str());
-            fit.closed.extend(keys.filter_map(|key| Some((key, state.nodes.get(node)?.labels.get(key)?.as_str()))));
+            fit.close_around(node, other, pending);
         }
         fit
+    }
+
+    /// Also counts the pods that moves will bring to other nodes, each with that node.
+    pub fn with_arriving(mut self, arriving: &HashMap<&'a str, (&'a str, &'a Pod)>) -> Self {
+        let Some((_, pending)) = self.request.pod else { return self };
+        for &(node, other) in arriving.values().filter(|(_, other)| !self.request.replaces(other)) {
+            self.inbound.entry(node).or_default().add(&other.requests);
+            self.close_around(node, other, pending);
+        }
+        self
+    }
+
+    /// Notes the domains of `node` that the anti-affinity of `other` closes to the pod.
+    fn close_around(&mut self, node: &str, other: &'a Pod, pending: &PendingPod) {
+        let keys =
+            other.anti_affinity.iter().filter(|term| term.applies_to(pending)).map(|term| term.topology_key.as_str());
+        let nodes = &self.state.nodes;
+        self.closed.extend(keys.filter_map(|key| Some((key, nodes.get(node)?.labels.get(key)?.as_str()))));
     }
 
     /// Checks all but the node's compute resources, and ranks the node by the soft constraints.

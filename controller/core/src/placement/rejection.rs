@@ -49,6 +49,14 @@ pub enum Rejection<'a> {
     AntiAffinity,
     #[error("it has too little {0} left for the pod")]
     TooFewResources(&'a str),
+    #[error("the pod's anti-affinity keeps it away from a pod there")]
+    OwnAntiAffinity,
+    #[error("its agent is too old to move volumes: upgrade it")]
+    OldAgent,
+    #[error("it has no pool or device {0} of the volume's LocalStorage: see kubectl berth pools, and devices")]
+    NoSuchPool(&'a str),
+    #[error("it has no other pool or device of the volume's LocalStorage: add one")]
+    NoOtherPool,
 }
 
 impl Rejection<'_> {
@@ -81,7 +89,14 @@ impl Rejection<'_> {
         use Rejection::*;
         !matches!(
             self,
-            NotReady | Cordoned | Tainted(_) | PodSelector | OtherVolume | AntiAffinity | TooFewResources(_)
+            NotReady
+                | Cordoned
+                | Tainted(_)
+                | PodSelector
+                | OtherVolume
+                | AntiAffinity
+                | OwnAntiAffinity
+                | TooFewResources(_)
         )
     }
 }
@@ -125,6 +140,21 @@ pub struct Rejections<'a>(Vec<(&'a str, Rejection<'a>)>);
 impl<'a> Rejections<'a> {
     pub fn push(&mut self, node: &'a str, rejection: Rejection<'a>) {
         self.0.push((node, rejection));
+    }
+
+    pub fn first(&self) -> Option<&Rejection<'a>> {
+        self.0.first().map(|(_, rejection)| rejection)
+    }
+
+    /// Whether no node will take a move unless its pods, its spec or the LocalStorage change.
+    pub fn rule_out_move(&self) -> bool {
+        use Rejection::*;
+        self.0.iter().all(|(_, rejection)| match rejection {
+            // Kubernetes sets these taints while a node has some trouble.
+            Tainted(key) => !key.starts_with("node.kubernetes.io/"),
+            PodSelector | OtherVolume | AntiAffinity | OwnAntiAffinity | NoSuchPool(_) => true,
+            other => other.is_final(),
+        })
     }
 
     pub fn concern_storage(&self) -> bool {

@@ -18,7 +18,7 @@ const MAX_CLAIMS: usize = 64;
 const SMALLEST_XFS: Bytes = Bytes::mib(300);
 
 /// What one placement's search for pools may try over all nodes, beyond each node's own share (see `pack`).
-const SPARE_TRIES: usize = 100_000;
+pub(super) const SPARE_TRIES: usize = 100_000;
 
 /// A claim that Berth can serve, with its class. The size in `request` is what its volume will get.
 #[derive(Clone, Debug)]
@@ -38,6 +38,16 @@ pub struct Item<'a> {
     pub fixed_location: Option<&'a PoolLocation>,
     /// What earlier tries have left of its volume.
     pub on_agents: &'a [AgentVolume],
+    pub moving: Option<MovingItem<'a>>,
+}
+
+/// What limits the pools of a volume that exists, and is to move.
+pub struct MovingItem<'a> {
+    pub source: &'a PoolLocation,
+    /// The path or the ID of the pool that it must go to.
+    pub pool: Option<&'a str>,
+    /// All its copies. A pool holds only one.
+    pub copies: &'a [AgentVolume],
 }
 
 /// Where the rest of a claim's group is.
@@ -55,6 +65,8 @@ pub struct PlacementRequest<'a> {
     pub items: Vec<Item<'a>>,
     pub immediate: bool,
     pub pod: Option<(&'a Pod, &'a PendingPod)>,
+    /// The pods that a move evicts, and that `pod` stands for.
+    pub replaced_pods: Vec<&'a Pod>,
     /// The node that the pod is on, or that one of its volumes is on already.
     pub pinned: Option<&'a str>,
     /// The node affinity of the pod's volumes from other provisioners.
@@ -108,6 +120,7 @@ impl<'a> PlacementRequest<'a> {
             pod,
             pinned: state.fixed_location(&claim.new_volume_id()).map(|location| location.node.as_str()),
             other_volumes: Vec::new(),
+            replaced_pods: Vec::new(),
             spare_tries: Cell::new(SPARE_TRIES),
             unevaluated: pod.and_then(|(_, pending)| pending.unevaluated),
         };
@@ -135,6 +148,7 @@ impl<'a> PlacementRequest<'a> {
                 spread: spread(state, &checked, pod),
                 fixed_location: state.fixed_location(&id),
                 on_agents: state.agents.volumes(&id),
+                moving: None,
                 checked,
             }
         };
@@ -165,17 +179,21 @@ impl<'a> PlacementRequest<'a> {
         self.items.iter().map(|item| &item.checked.claim)
     }
 
+    pub fn replaces(&self, pod: &Pod) -> bool {
+        self.replaced_pods.iter().any(|replaced| std::ptr::eq(*replaced, pod))
+    }
+
     pub fn pod_has_node(&self) -> bool {
         self.pod.is_some_and(|(pod, _)| pod.node.is_some())
     }
 }
 
-fn spread<'a>(
+pub(super) fn spread<'a>(
     state: &'a ClusterState,
     checked: &CheckedClaim,
     pod: Option<(&Pod, &PendingPod)>,
 ) -> Option<GroupSpread<'a>> {
-    let (_, storage) = state.storage_of(&checked.claim.class)?;
+    let (_, storage) = state.storage_of(&checked.storage.class_name())?;
     let settings = &storage.spec.anti_affinity;
     let strict = checked.claim.requires_anti_affinity || settings.mode == AntiAffinityMode::Required;
     let group = checked.group.as_ref().filter(|_| strict || settings.mode != AntiAffinityMode::Disabled)?;
@@ -186,12 +204,19 @@ fn spread<'a>(
         by_pool: HashMap::new(),
     };
     for member in state.claims.members(group).filter(|member| member.reference.uid != checked.claim.reference.uid) {
-        let Some(PoolLocation { node, pool }) = state.expected_location(&member.volume_id()) else { continue };
-        *spread.by_pool.entry((node, pool.as_str())).or_default() += 1;
+        let id = member.volume_id();
+        // A member that is moving counts at both ends, since its move can still go back.
+        let locations = match state.moves.of_volume(&id) {
+            Some((_, moving)) => [&moving.source, &moving.destination].map(|end| Some((&end.node, &end.pool_id))),
+            None => [state.expected_location(&id).map(|location| (&location.node, &location.pool)), None],
+        };
         let same_pod = pod.is_some_and(|(_, pending)| pending.claims.contains(&member.reference.name));
-        let domain = state.nodes.get(node).and_then(|node| node.labels.get(spread.topology_key));
-        if let Some(domain) = domain.filter(|_| !same_pod) {
-            *spread.by_domain.entry(domain).or_default() += 1;
+        for (node, pool) in locations.into_iter().flatten() {
+            *spread.by_pool.entry((node, pool.as_str())).or_default() += 1;
+            let domain = state.nodes.get(node).and_then(|node| node.labels.get(spread.topology_key));
+            if let Some(domain) = domain.filter(|_| !same_pod) {
+                *spread.by_domain.entry(domain).or_default() += 1;
+            }
         }
     }
     Some(spread)

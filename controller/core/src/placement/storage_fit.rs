@@ -3,7 +3,7 @@
 use berth_shared::{
     bytes::Bytes,
     ids::PoolId,
-    proto::{Pool, PoolState},
+    proto::{Pool, PoolState, VolumeState},
 };
 
 use super::{
@@ -11,7 +11,7 @@ use super::{
     matching,
     pack::{Candidate, pack},
     rejection::Rejection,
-    request::{Item, PlacementRequest},
+    request::{Item, MovingItem, PlacementRequest},
 };
 use crate::{
     objects::{Agent, AgentVolume, Node, PoolLocation},
@@ -67,6 +67,9 @@ pub fn on_node<'a>(
     }
     state.nodes.unique_hostname(node).map_err(Rejection::Hostname)?;
     let agent = state.agents.connected(name).map_err(Rejection::NoAgent)?;
+    if !agent.can_move && request.items.iter().any(|item| item.moving.is_some()) {
+        return Err(Rejection::OldAgent);
+    }
     let mut filesystems = Filesystems::default();
     let candidates = request.items.iter().map(|item| candidates(state, history, item, name, agent, &mut filesystems));
     let candidates = candidates.collect::<Result<Vec<_>, _>>()?;
@@ -102,23 +105,32 @@ fn members_in_domain<'a>(item: &'a Item, node: &'a Node) -> Result<usize, Reject
 fn candidates<'a>(
     state: &'a ClusterState,
     history: &'a History,
-    item: &Item,
+    item: &Item<'a>,
     node: &str,
     agent: &'a Agent,
     filesystems: &mut Filesystems<'a>,
 ) -> Result<Vec<Candidate<'a>>, Rejection<'a>> {
     let mut candidates = Vec::new();
-    let mut rejection = Rejection::NoPool;
+    let mut rejection = match &item.moving {
+        Some(MovingItem { pool: Some(pool), .. }) => Rejection::NoSuchPool(pool),
+        Some(moving) if moving.source.node == node => Rejection::NoOtherPool,
+        _ => Rejection::NoPool,
+    };
     for pool in &agent.pools {
         let is_here = |location: &PoolLocation| location.node == node && location.pool.as_str() == pool.id;
         let is_declared = pool.offered || pool.cordoned || !pool.shared_with.is_empty();
         let is_offered = is_declared && Some(&pool.storage) == item.checked.storage.metadata.name.as_ref();
-        if !item.fixed_location.map_or(is_offered, is_here) {
+        let is_left_out = item.moving.as_ref().is_some_and(|moving| {
+            is_here(moving.source)
+                || moving.pool.is_some_and(|name| name != pool.id && name.trim_end_matches('/') != pool.path)
+        });
+        if is_left_out || !item.fixed_location.map_or(is_offered, is_here) {
             continue;
         }
         let existing = item.on_agents.iter().find(|volume| is_here(&volume.location));
         let refusal = history.refused.iter().find(|(location, _)| is_here(location)).map(|(_, why)| why.as_str());
-        let problem = pool_problem(pool, existing).or(refusal);
+        let of_move = item.moving.as_ref().and_then(|moving| move_problem(moving, node, pool));
+        let problem = pool_problem(pool, existing).or(refusal).or(of_move);
         let (None, Some(space)) = (problem, pool.space()) else {
             if !matches!(rejection, Rejection::Full { .. }) {
                 rejection = Rejection::PoolProblem { path: &pool.path, problem: problem.unwrap_or_default() };
@@ -140,6 +152,21 @@ fn candidates<'a>(
         }
     }
     if candidates.is_empty() { Err(rejection) } else { Ok(candidates) }
+}
+
+/// Why a pool cannot take another copy of a volume.
+fn move_problem(moving: &MovingItem, node: &str, pool: &Pool) -> Option<&'static str> {
+    if moving.source.pool.as_str() == pool.id {
+        return Some("it has the ID of the volume's own pool, and so may be the same disk");
+    }
+    let copy =
+        moving.copies.iter().find(|copy| copy.location.node == node && copy.location.pool.as_str() == pool.id)?;
+    Some(match copy.state {
+        VolumeState::Wiping | VolumeState::Filling => "an earlier copy of the volume is being removed from it",
+        _ => {
+            "it keeps an older copy of the volume: wait for the end of keepSourceFor, or wipe that copy with kubectl berth purge"
+        }
+    })
 }
 
 /// Why a pool cannot take a volume, or keep the `existing` one from an earlier try.

@@ -1,6 +1,7 @@
 //! The cluster's state as a whole, and the lookups that join several kinds of object.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
@@ -12,8 +13,8 @@ use berth_shared::{
 };
 
 use super::{
-    agents::Agents, capacities::Capacities, claims::Claims, nodes::Nodes, pods::Pods, pvs::Pvs, requeue::Requeue,
-    reservations::Reservations, unreadable::UnreadableObjects, workloads::ScaledDownWorkloads,
+    agents::Agents, capacities::Capacities, claims::Claims, moves::Moves, nodes::Nodes, pods::Pods, pvs::Pvs,
+    requeue::Requeue, reservations::Reservations, unreadable::UnreadableObjects, workloads::ScaledDownWorkloads,
 };
 use crate::objects::{AgentVolume, Claim, Class, NodeRecords, PoolLocation, Pv, WipeJob};
 
@@ -31,6 +32,7 @@ pub struct ClusterState {
     pub claims: Claims,
     pub pvs: Pvs,
     pub pods: Pods,
+    pub moves: Moves,
     pub agents: Agents,
     pub reservations: Reservations,
     pub capacities: Capacities,
@@ -70,21 +72,63 @@ impl ClusterState {
         claim.awaits_berth || !self.pods.waiting_for(claim).is_empty()
     }
 
-    /// The volumes of this ID that hold data and that no PV names.
-    pub fn orphaned_volumes(&self, id: &VolumeId) -> impl Iterator<Item = &AgentVolume> {
+    /// The volumes of this ID that no PV names and no move needs.
+    fn unclaimed_volumes<'a>(&'a self, id: &'a VolumeId) -> impl Iterator<Item = &'a AgentVolume> {
         let pv = self.pvs.get(id);
         let has_foreign_pv = self.pvs.has_foreign_pv(id);
         let is_named = move |volume: &AgentVolume| {
             has_foreign_pv || pv.is_some_and(|pv| pv.may_name(&volume.location, volume.pv_uid.as_ref()))
         };
-        self.agents.volumes(id).iter().filter(move |volume| volume.state == VolumeState::Committed && !is_named(volume))
+        let is_needed = move |volume: &AgentVolume| {
+            let marked_by = volume.seal.as_ref().map(|seal| &seal.move_uid).or(volume.filled_by());
+            let moves = self
+                .moves
+                .of_volume(id)
+                .map(|(active, _)| active)
+                .into_iter()
+                .chain(marked_by.and_then(|uid| self.moves.get(uid)));
+            moves.into_iter().any(|found| found.needs_copy(id, &volume.location))
+        };
+        self.agents.volumes(id).iter().filter(move |volume| !is_named(volume) && !is_needed(volume))
+    }
+
+    /// The sources and the unfinished copies that moves have left behind.
+    pub fn leftover_copies<'a>(&'a self, id: &'a VolumeId) -> impl Iterator<Item = &'a AgentVolume> {
+        self.unclaimed_volumes(id).filter(|volume| matches!(volume.state, VolumeState::Sealed | VolumeState::Filling))
+    }
+
+    /// The volumes of this ID that hold data, that no PV names, and that only an admin can have wiped.
+    pub fn orphaned_volumes<'a>(&'a self, id: &'a VolumeId) -> impl Iterator<Item = &'a AgentVolume> {
+        let committed = || self.agents.volumes(id).iter().filter(|volume| volume.state == VolumeState::Committed);
+        self.unclaimed_volumes(id).filter(move |volume| match volume.state {
+            VolumeState::Committed => true,
+            // While a PV names a copy that cannot be seen, that may be the later generation.
+            VolumeState::Sealed => {
+                let is_current_seen = |pv: &Pv| committed().any(|current| Some(&current.location) == pv.location());
+                committed().all(|other| !other.succeeds(volume)) && self.pvs.get(id).is_none_or(is_current_seen)
+            }
+            VolumeState::Filling => {
+                !volume.is_partial_copy() && !self.pvs.contains_key(id) && committed().next().is_none()
+            }
+            _ => false,
+        })
+    }
+
+    /// What an admin may purge: the orphans, and the copies that moves have left behind.
+    pub fn purgeable_volumes<'a>(&'a self, id: &'a VolumeId) -> impl Iterator<Item = &'a AgentVolume> {
+        self.unclaimed_volumes(id).filter(|volume| {
+            matches!(volume.state, VolumeState::Committed | VolumeState::Sealed | VolumeState::Filling)
+        })
     }
 
     /// Where a volume is that can no longer go elsewhere, since it has a PV or may hold data.
     pub fn fixed_location(&self, id: &VolumeId) -> Option<&PoolLocation> {
         self.pvs.get(id).and_then(Pv::location).or_else(|| {
-            let with_data = self.agents.volumes(id).iter().find(|volume| !volume.is_prepared() && !volume.is_wiping());
-            with_data.map(|volume| &volume.location)
+            let with_data =
+                self.agents.volumes(id).iter().filter(|volume| !volume.is_prepared() && !volume.is_wiping());
+            let newest =
+                with_data.min_by_key(|volume| (volume.state == VolumeState::Filling, Reverse(volume.generation)));
+            newest.map(|volume| &volume.location)
         })
     }
 

@@ -8,6 +8,7 @@ mod cluster;
 pub mod identity;
 mod index;
 pub mod loss;
+mod moves;
 mod nodes;
 mod pods;
 mod pvs;

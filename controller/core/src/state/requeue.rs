@@ -1,11 +1,12 @@
 //! What must be reconciled again after a change.
 
-use berth_shared::ids::VolumeId;
+use berth_shared::ids::{Uid, VolumeId};
 
 /// The controller empties this into its work queues after each update.
 #[derive(Debug, Default)]
 pub struct Requeue {
     pub volumes: Vec<VolumeId>,
+    pub moves: Vec<Uid>,
     /// The nodes whose agents have a new address or need a new configuration.
     pub agents: Vec<String>,
     /// The nodes whose published capacity may be out of date.

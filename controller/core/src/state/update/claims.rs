@@ -21,7 +21,13 @@ pub fn claim(state: &mut ClusterState, uid: Uid, new: Option<Claim>) {
     // An adoption may wait for the claim that names its volume.
     state.requeue.volumes.extend(new.map(Claim::volume_id).filter(|id| state.nodes.has_admin_request(id)));
     // A claim that has become unreadable no longer shows its volume, so the old one counts too.
-    if let Some(bound) = new.into_iter().chain(&old).map(Claim::volume_id).find(|id| state.pvs.contains_key(id)) {
+    if let Some(bound) = new
+        .into_iter()
+        .chain(&old)
+        .map(Claim::volume_id)
+        .find(|id| state.pvs.contains_key(id) || state.moves.of_volume(id).is_some())
+    {
+        state.requeue.moves.extend(state.moves.of_volume(&bound).map(|(active, _)| active.uid.clone()));
         if new.is_none() && latest.keep {
             state.from_deleted.keeps.insert(bound.clone(), uid.clone());
         }

@@ -3,6 +3,7 @@
 
 mod agents;
 mod claims;
+mod moves;
 mod nodes;
 mod pods;
 pub mod requeue;
@@ -13,6 +14,7 @@ pub use agents::{
     agent_absent, agent_connection, agent_down, agent_pod, connected_inventory, inventory, inventory_change,
 };
 pub use claims::claim;
+pub use moves::volume_move;
 pub use nodes::{capacity, node, node_records};
 pub use pods::{pod, workload};
 pub use storages::{class, storage, unreadable};

@@ -13,6 +13,10 @@ pub fn pod(state: &mut ClusterState, uid: String, new: Option<Pod>) {
     requeue::pending_claims_of_pod(state, &uid);
     if let Some(old) = state.pods.remove(&uid) {
         requeue_agent_under_maintenance(state, &old);
+        if let Some(node) = old.node.as_ref().filter(|_| !old.claims.is_empty()) {
+            let cutting_over = state.moves.on_node(node).filter(|active| active.cutover().is_some());
+            state.requeue.moves.extend(cutting_over.map(|active| active.uid.clone()));
+        }
         // What the pod took of its node may let another pod fit there.
         if old.node.is_some() && new.is_none() {
             requeue::pending_claims(state);

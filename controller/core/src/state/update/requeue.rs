@@ -12,6 +12,7 @@ pub fn everything(state: &mut ClusterState) {
     state.requeue.capacities.extend(state.capacities.nodes().cloned());
     state.requeue.storages = true;
     state.requeue.node_records = true;
+    state.requeue.moves.extend(state.moves.keys().cloned());
     pending_claims(state);
 }
 
@@ -44,6 +45,7 @@ pub(super) fn node(state: &mut ClusterState, node: &str) {
     let requested = state.nodes.get(node).into_iter().flat_map(|node| &node.admin_requests).map(|(id, _)| id);
     state.requeue.volumes.extend(named.chain(reported).chain(requested).cloned());
     state.requeue.capacities.push(node.into());
+    state.requeue.moves.extend(state.moves.on_node(node).map(|active| active.uid.clone()));
     state.requeue.storages = true;
     pending_claims(state);
 }
@@ -59,5 +61,6 @@ pub(super) fn volume(state: &mut ClusterState, id: VolumeId) {
             state.requeue.agents.push(volume.location.node.clone());
         }
     }
+    state.requeue.moves.extend(state.moves.of_volume(&id).map(|(active, _)| active.uid.clone()));
     state.requeue.volumes.push(id);
 }

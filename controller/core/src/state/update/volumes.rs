@@ -32,10 +32,12 @@ pub fn any_pv(state: &mut ClusterState, name: String, new: Option<AnyPv>) {
 
 /// For one of Berth's own PVs.
 pub fn pv(state: &mut ClusterState, id: VolumeId, new: Option<Pv>) {
-    if new.as_ref().is_none_or(|pv| pv.kept_by_claim) {
+    // A move is about to create the PV anew.
+    let is_gone = new.is_none() && state.moves.of_volume(&id).is_none();
+    if is_gone || new.as_ref().is_some_and(|pv| pv.kept_by_claim) {
         state.from_deleted.keeps.remove(&id);
     }
-    if new.as_ref().is_none_or(|pv| pv.cleanup.as_deref() == state.from_deleted.cleanups.get(&id)) {
+    if is_gone || new.as_ref().is_some_and(|pv| pv.cleanup.as_deref() == state.from_deleted.cleanups.get(&id)) {
         state.from_deleted.cleanups.remove(&id);
     }
     let old = state.pvs.replace(&id, new);

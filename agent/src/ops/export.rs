@@ -1,0 +1,114 @@
+//! `Export`: letting a destination's agent read one volume.
+
+use std::{
+    io,
+    sync::{Arc, Weak},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use berth_shared::{ids::Uid, proto::ExportResponse, text};
+
+use super::common::with_volume;
+use crate::{
+    backend,
+    error::{Context, Error},
+    sys::process::lower_io_priority,
+    transfer::{
+        extents::Content,
+        link::InUse,
+        sender::{Source, Writers},
+    },
+    volume::{
+        node_storage::{NodeStorage, VolumeKey},
+        record::Record,
+    },
+};
+
+/// How long the last pass waits for the volume's users to go, before it fails and names one.
+const AWAIT_USERS: Duration = Duration::from_secs(2);
+const POLL_USERS_EVERY: Duration = Duration::from_millis(20);
+
+struct ExportedVolume {
+    storage: Weak<NodeStorage>,
+    key: VolumeKey,
+    move_uid: Uid,
+    pv_uid: Uid,
+}
+
+/// Issues or renews the token. The response has no port yet.
+pub fn export(
+    storage: &Arc<NodeStorage>,
+    key: &VolumeKey,
+    move_uid: Uid,
+    pv_uid: Uid,
+) -> Result<ExportResponse, Error> {
+    let exported = Arc::new(ExportedVolume { storage: Arc::downgrade(storage), key: key.clone(), move_uid, pv_uid });
+    with_volume(storage, key, |volume| {
+        let (_, record) = volume.read()?.ok_or(Error::NoVolume)?;
+        exported.check(&record)?;
+        let content_bytes = match volume.pool.device() {
+            Some(device) => Some(device.size.0),
+            None if record.layout.properties().volume_is_device => Some(record.size_bytes.0),
+            None => storage.inventory.used_bytes(&key.0, &key.1),
+        };
+        Ok(ExportResponse {
+            sector_bytes: backend::of(&record)
+                .sector_bytes(volume, &record)
+                .context("read the sector size")?
+                .unwrap_or(0),
+            token: storage.transfers.export(key, &exported.move_uid, exported.clone()),
+            content_bytes,
+            port: 0,
+        })
+    })
+}
+
+impl ExportedVolume {
+    fn check(&self, record: &Record) -> Result<(), Error> {
+        record.check_owner(&self.pv_uid)?;
+        match &record.seal {
+            Some(seal) if seal.move_uid != self.move_uid || seal.is_handed_over => Err(Error::Sealed),
+            _ => Ok(()),
+        }
+    }
+
+    /// The inner error names what still uses the volume.
+    fn try_open(&self, storage: &NodeStorage, is_last: bool) -> Result<Result<(Content, Writers), String>, Error> {
+        with_volume(storage, &self.key, |volume| {
+            let (folder, record) = volume.read()?.ok_or(Error::NoVolume)?;
+            self.check(&record)?;
+            let backend = backend::of(&record);
+            let mut writers = Writers::Expected;
+            if is_last {
+                if record.seal.is_none() {
+                    return Err(Error::Invalid("the last pass needs a sealed volume"));
+                }
+                backend.withdraw(volume, &folder, &record).context("withdraw the volume's path")?;
+                if let Some(user) = backend.find_user(volume, &folder, &record)? {
+                    return Ok(Err(user));
+                }
+                // A container mounts a hostPath volume by itself, so the host has no mount of it.
+                writers = if record.imported.is_some() { Writers::Unknown } else { Writers::Stopped };
+            }
+            Ok(Ok((backend.open_content(volume, &folder, &record).context("open the volume")?, writers)))
+        })
+    }
+}
+
+impl Source for ExportedVolume {
+    fn open(&self, is_last: bool) -> io::Result<(Content, Writers)> {
+        let storage = self.storage.upgrade().ok_or_else(|| io::Error::other("the agent is stopping"))?;
+        if !is_last {
+            lower_io_priority()?;
+        }
+        let deadline = Instant::now() + AWAIT_USERS;
+        loop {
+            match self.try_open(&storage, is_last).map_err(|error| io::Error::other(text::chain(&error)))? {
+                Ok(opened) => return Ok(opened),
+                Err(_) if Instant::now() < deadline => sleep(POLL_USERS_EVERY),
+                Err(user) => return Err(io::Error::other(InUse(user))),
+            }
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! `Fill`, `CommitCopy` and `AbandonCopy`: a copy at a move's destination, from its first pass until it has a path.
+
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+};
+
+use berth_shared::{bytes::Bytes, crash, ids::Uid, proto::Pass, text};
+use nix::unistd::syncfs;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    common::{publish, span, update_inventory, with_volume},
+    expand::record_larger_size,
+};
+use crate::{
+    backend,
+    error::{Context, Error},
+    fs::Dir,
+    sys::process::lower_io_priority,
+    transfer::{
+        dial::{self, Peer},
+        extents::Content,
+        fills::{Fill, PassEnd},
+        link::InUse,
+        receiver::{self, Received, StampTable},
+        room::Room,
+    },
+    volume::{
+        data_dir::STAGED,
+        footprint,
+        handle::VolumeHandle,
+        node_storage::{NodeStorage, VolumeKey},
+        record::{Filling, Record},
+    },
+};
+
+pub struct FillRequest {
+    pub key: VolumeKey,
+    pub move_uid: Uid,
+    pub source: Peer,
+    pub pass: Pass,
+    pub room: Bytes,
+    pub bytes_per_second: u64,
+}
+
+/// The folder and the record of a copy that this move is filling, and the state of that.
+fn read_copy(volume: &VolumeHandle, move_uid: &Uid) -> Result<(Dir, Record, Filling), Error> {
+    let (folder, record) = volume.read()?.ok_or(Error::NoVolume)?;
+    if record.wiping {
+        return Err(Error::Wiping);
+    }
+    match record.filling {
+        Some(filling) if record.moves.last() == Some(move_uid) => Ok((folder, record, filling)),
+        _ => Err(Error::OtherCopy),
+    }
+}
+
+fn set_filling(volume: &VolumeHandle, folder: &Dir, record: Record, filling: Filling) -> Result<(), Error> {
+    let record = Record { filling: Some(filling), ..record };
+    record.write(folder).context("write the record")?;
+    update_inventory(volume, &record);
+    Ok(())
+}
+
+/// Starts a pass if one is due. It runs on a thread of its own.
+pub fn fill(storage: &Arc<NodeStorage>, request: FillRequest) -> Result<Arc<Fill>, Error> {
+    with_volume(storage, &request.key.clone(), |volume| {
+        let (folder, record, filling) = read_copy(volume, &request.move_uid)?;
+        let fill = storage.transfers.fill(&request.key);
+        match filling {
+            Filling::Partial => {}
+            Filling::Complete => return Ok(fill),
+            Filling::Abandoned => return Err(Error::Abandoned),
+        }
+        let room = record.layout.round_up(request.room);
+        // A live pass is not worth ending for more room, since it says so if it needs any.
+        if room > record.size_bytes && (request.pass == Pass::Last || !fill.is_running()) {
+            fill.stop();
+            record_larger_size(volume, &folder, record, room)?;
+        }
+        if let Some(cancel) = fill.begin(request.pass) {
+            let limit = if request.pass == Pass::Last { 0 } else { request.bytes_per_second };
+            fill.progress.bytes_per_second.store(limit, Relaxed);
+            let (storage, fill, runtime) = (storage.clone(), fill.clone(), Handle::current());
+            thread::spawn(move || {
+                let _span = span(&request.key).entered();
+                let end = run_pass(&storage, &runtime, request, &fill, &cancel).unwrap_or_else(|error| {
+                    let problem = text::printable(&text::chain(&error), 1024);
+                    tracing::info!(problem, "a pass of the copy has ended early");
+                    PassEnd::Failed(problem)
+                });
+                drop(storage);
+                fill.end(&cancel, end);
+            });
+        } else if request.pass != Pass::Last {
+            fill.progress.bytes_per_second.store(request.bytes_per_second, Relaxed);
+        }
+        Ok(fill)
+    })
+}
+
+/// The volume's lock in `VolumeLocks` is free meanwhile. The lock on its folder keeps a wipe away.
+fn run_pass(
+    storage: &NodeStorage,
+    runtime: &Handle,
+    FillRequest { key, move_uid, source, pass, .. }: FillRequest,
+    fill: &Fill,
+    cancel: &CancellationToken,
+) -> Result<PassEnd, Error> {
+    let memory = &mut *fill.between_passes.lock();
+    let is_last = pass == Pass::Last;
+    if !is_last {
+        lower_io_priority().context("lower the I/O priority")?;
+    }
+    let (folder, size, content) = with_volume(storage, &key, |volume| {
+        let (folder, record, filling) = read_copy(volume, &move_uid)?;
+        if filling != Filling::Partial || !folder.try_lock().context("lock the copy")? {
+            return Err(Error::Busy("the copy is not free to be filled"));
+        }
+        let content = backend::of(&record).open_content(volume, &folder, &record).context("open the copy")?;
+        Ok((folder, record.size_bytes, content))
+    })?;
+    let blocks = match &content {
+        Content::Tree(_) => None,
+        Content::Blocks(blocks) => Some(blocks.file.try_clone().context("open the copy")?),
+    };
+    let is_tree = blocks.is_none();
+    let measure =
+        || footprint::measure(&folder, STAGED.as_ref()).map(|found| found.bytes.0).context("measure the copy");
+    let held = match memory.held_bytes.take() {
+        Some(held) => held,
+        None if is_tree => measure()?,
+        None => 0,
+    };
+    let stamps = match memory.stamps.take() {
+        Some(stamps) => stamps,
+        None => StampTable::create(&folder).context("make the table of copied files")?,
+    };
+    let stamps = memory.stamps.insert(stamps);
+
+    let mut room = Room::new(size.0, held);
+    fill.progress.done_bytes.store(0, Relaxed);
+    let link = dial::connect(runtime, source, cancel.clone());
+    let pass = receiver::Pass { is_last, stamps, room: &mut room, progress: &fill.progress };
+    let received = receiver::receive(link, content, pass);
+    crash::point("received a pass");
+    // After a failed flush, the page cache can hold what the disk does not. No later pass would notice that.
+    let flushed = blocks.map_or_else(|| syncfs(&folder).map_err(io::Error::from), |blocks| blocks.sync_all());
+    if let Err(error) = flushed {
+        with_volume(storage, &key, |volume| {
+            let (folder, mut record, _) = read_copy(volume, &move_uid)?;
+            // This needs no free space. The monitor starts the wipe.
+            record.mark_wiping(&folder).context("record the wipe")?;
+            update_inventory(volume, &record);
+            storage.survey_needed.notify_one();
+            Ok(())
+        })?;
+        return Err(error).context("flush the copy");
+    }
+    let received = match received.map_err(io::Error::downcast) {
+        Ok(received) => received,
+        Err(Ok(InUse(user))) => return Ok(PassEnd::InUse(text::printable(&user, 1024))),
+        Err(Err(error)) if error.kind() == io::ErrorKind::StorageFull => return Ok(PassEnd::DiskFull),
+        Err(Err(error)) => return Err(error).context("copy the volume"),
+    };
+    if let Received::TooLarge(declared) = received {
+        if !is_tree {
+            return Ok(PassEnd::Needs(declared));
+        }
+        let held = *memory.held_bytes.insert(measure()?);
+        // The pass has removed what the source no longer has. If that freed space, the next pass may fit.
+        let may_fit = declared <= size.0 && held < room.held - room.held / 100;
+        return Ok(PassEnd::Needs(if may_fit { 0 } else { Bytes(declared).max(size).percent(110).0 }));
+    }
+    memory.held_bytes = Some(room.held);
+    if is_last {
+        with_volume(storage, &key, |volume| match read_copy(volume, &move_uid)? {
+            (folder, record, Filling::Partial) => set_filling(volume, &folder, record, Filling::Complete),
+            _ => Err(Error::Abandoned),
+        })?;
+    }
+    Ok(PassEnd::Copied)
+}
+
+/// Once this has succeeded, the copy never was committed and never will be.
+pub fn abandon(storage: &NodeStorage, key: &VolumeKey, move_uid: &Uid) -> Result<(), Error> {
+    with_volume(storage, key, |volume| {
+        let (folder, record, _) = read_copy(volume, move_uid)?;
+        storage.transfers.end(key);
+        set_filling(volume, &folder, record, Filling::Abandoned)
+    })
+}
+
+pub fn commit(storage: &NodeStorage, key: &VolumeKey, move_uid: &Uid, pv_uid: Uid) -> Result<(), Error> {
+    with_volume(storage, key, |volume| {
+        let (folder, mut record) = volume.read()?.ok_or(Error::NoVolume)?;
+        if record.filling.is_some() {
+            match read_copy(volume, move_uid)?.2 {
+                Filling::Complete => {}
+                Filling::Partial => return Err(Error::Filling),
+                Filling::Abandoned => return Err(Error::Abandoned),
+            }
+            storage.transfers.end(key);
+            record = Record { pv_uid: Some(pv_uid), filling: None, ..record };
+            record.write(&folder).context("write the record")?;
+            // Until its volumes are measured again, the copy's data counts as foreign.
+            storage.inventory.invalidate_measurements();
+            tracing::info!(generation = record.generation, "committed the copy");
+        } else {
+            record.check_owner(&pv_uid)?;
+            record.check_not_moving()?;
+            // The call that wrote it may have died before its flush.
+            folder.sync().context("flush the record")?;
+        }
+        storage.set_not_idle(volume.id);
+        let published = publish(volume, &folder, &record);
+        update_inventory(volume, &record);
+        published.map(drop).context("make the volume's path")
+    })
+}

@@ -1,0 +1,4 @@
+//! What the commands `move` and `drain` share: planning moves, creating them, and following them.
+
+pub mod follow;
+pub mod request;

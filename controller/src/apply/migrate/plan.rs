@@ -1,0 +1,54 @@
+//! Choosing a move's destination.
+
+use std::time::Duration;
+
+use berth_api::MovePhase;
+use berth_core::{
+    decide::migrate::{copy::Memory, plan},
+    objects::Move,
+};
+use berth_shared::ids::VolumeId;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::requests::{live_pods, update_status};
+use crate::{
+    apply::outcome::{Error, Outcome},
+    context::Context,
+};
+
+const PLAN_AGAIN_AFTER: Duration = Duration::from_secs(5);
+
+/// What a move holds from its plan on.
+#[derive(Default)]
+pub struct Admission {
+    /// Only one move is planned at a time. The next must see this one in the cluster's state, to count it.
+    pub turn: Option<OwnedMutexGuard<()>>,
+    /// The volumes whose space is reserved until the destination's agent has been asked for it.
+    pub reserved: Vec<VolumeId>,
+}
+
+pub async fn apply(
+    context: &Context,
+    the_move: &Move,
+    memory: &mut Memory,
+    turns: &std::sync::Arc<Mutex<()>>,
+    admission: &mut Admission,
+) -> Result<Outcome, Error> {
+    let Context { state, settings, clock, .. } = context;
+    let obstacle = plan::obstacle(&state.read(), settings, the_move, clock.timestamp());
+    if let Some(update) = obstacle {
+        return update_status(context, update, PLAN_AGAIN_AFTER).await;
+    }
+    let pods = live_pods(context, the_move, None).await?;
+    let turn = turns.clone().lock_owned().await;
+    let history = memory.attempts.history(clock.instant());
+    let update = state
+        .update(|state| plan::decide(state, settings, the_move, (&pods, &memory.needs, &history), clock.timestamp()));
+    if update.status.phase == MovePhase::Copying {
+        admission.turn = Some(turn);
+        admission.reserved = update.status.volumes.iter().map(|volume| volume.id.clone()).collect();
+    } else {
+        drop(turn);
+    }
+    update_status(context, update, PLAN_AGAIN_AFTER).await
+}

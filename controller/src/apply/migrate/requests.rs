@@ -1,0 +1,166 @@
+//! The requests and calls that several stages of a move make.
+
+use std::time::Duration;
+
+use berth_api::{LocalVolumeMove, MovePhase};
+use berth_core::{
+    decide::migrate::{
+        cutover::Live,
+        status::Update,
+        transfer::{self, Failure, Report, Transfer},
+    },
+    errors::ApiError,
+    objects::{LivePod, Move},
+};
+use berth_shared::{bytes::Bytes, proto::ExportRequest};
+use futures::future::{join_all, try_join_all};
+use k8s_openapi::api::{
+    core::v1::{PersistentVolume, PersistentVolumeClaim, Pod},
+    policy::v1::Eviction,
+};
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    apply::{
+        outcome::{Error, Outcome},
+        requests::write,
+    },
+    context::Context,
+    durable_step::DurableStep,
+};
+
+/// Writes the status if it has changed. Otherwise the move sleeps for `rest`.
+pub async fn update_status(context: &Context, update: Box<Update<'_>>, rest: Duration) -> Result<Outcome, Error> {
+    if !update.is_change() {
+        return Ok(Outcome::Sleep(Some(rest)));
+    }
+    let Update { the_move, status, events, .. } = *update;
+    let old = &the_move.status;
+    let cutover = |status: &berth_api::LocalVolumeMoveStatus| {
+        status.cutover.as_ref().map(|c| (c.decision, c.persistent_volumes_replaced))
+    };
+    let step = match (status.phase, cutover(&status)) {
+        (phase, _) if phase.is_final() => DurableStep::EndMove,
+        (MovePhase::Copying, _) if old.phase == MovePhase::Pending => DurableStep::RecordMovePlan,
+        (_, new) if new == cutover(old) && status.volumes == old.volumes => DurableStep::UpdateMoveStatus,
+        (_, Some((_, true))) => DurableStep::RecordPvsReplaced,
+        (_, new) if new == cutover(old) => DurableStep::SaveMovedPv,
+        (_, Some((Some(_), _))) => DurableStep::DecideCutover,
+        _ => DurableStep::BeginCutover,
+    };
+    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": the_move.resource_version}, "status": status}));
+    let api = context.kubernetes.all::<LocalVolumeMove>();
+    if write(context, step, api.patch_status(&the_move.name, &PatchParams::default(), &patch)).await? {
+        events.into_iter().for_each(|event| context.events.record(event));
+        if status.phase.is_final() {
+            context.metrics.move_ended(&status);
+        }
+        if old.phase == MovePhase::Copying && matches!(status.phase, MovePhase::Pending | MovePhase::Failed) {
+            // A token that this fails to revoke runs out within a minute.
+            let revoke = async |request: ExportRequest| context.agents.of_copy(&request.copy)?.export(request).await;
+            join_all(transfer::revocations(the_move).map(revoke)).await;
+        }
+    }
+    Ok(Outcome::AwaitWatch)
+}
+
+pub async fn patch_move(context: &Context, step: DurableStep, the_move: &Move, patch: Value) -> Result<Outcome, Error> {
+    let api = context.kubernetes.all::<LocalVolumeMove>();
+    write(context, step, api.patch(&the_move.name, &PatchParams::default(), &Patch::Merge(patch))).await?;
+    Ok(Outcome::AwaitWatch)
+}
+
+/// The pods of the move's namespace that have not ended, on one node or on all.
+pub async fn live_pods(context: &Context, the_move: &Move, node: Option<&str>) -> Result<Vec<LivePod>, Error> {
+    let api = context.kubernetes.within::<Pod>(&the_move.spec.claim.namespace);
+    let params = ListParams { field_selector: node.map(|node| format!("spec.nodeName={node}")), ..Default::default() };
+    let found = context.kubernetes.filter_map(&api, &params, |pod| LivePod::from_object(pod.object)).await;
+    found.map_err(|error| Error::Api("list the pods", error))
+}
+
+/// Returns `None` if the move has changed since the watch showed it. It is read last, so that none of the pods can have
+/// started on a PV that a later decision has led to.
+pub async fn read_live(context: &Context, the_move: &Move) -> Result<Option<Live>, Error> {
+    let kubernetes = &context.kubernetes;
+    let volumes = &the_move.status.volumes;
+    let objects = try_join_all(volumes.iter().map(async |volume| {
+        let pv = kubernetes.get(&kubernetes.all::<PersistentVolume>(), &volume.persistent_volume).await?;
+        let claims = kubernetes.within::<PersistentVolumeClaim>(&the_move.spec.claim.namespace);
+        Ok((pv, kubernetes.get(&claims, &volume.claim).await?))
+    }));
+    let objects = objects.await.map_err(|error| Error::Api("read the claims and their PersistentVolumes", error))?;
+    let mut pods = live_pods(context, the_move, volumes.first().map(|volume| volume.source.node.as_str())).await?;
+    pods.retain(|pod| pod.uses_any(volumes.iter().map(|volume| &volume.claim)));
+    let live = kubernetes.get(&kubernetes.all::<LocalVolumeMove>(), &the_move.name).await;
+    let version = live.map_err(|error| Error::Api("read the move", error))?.and_then(|live| live.resource_version());
+    Ok((version.as_ref() == Some(&the_move.resource_version)).then_some(Live { pods, objects }))
+}
+
+/// Returns the first pod whose eviction fails. A pod that has gone counts as evicted.
+pub async fn evict<'a>(
+    context: &Context,
+    the_move: &Move,
+    pods: &'a [LivePod],
+    dry_run: bool,
+) -> Option<(&'a LivePod, ApiError)> {
+    let api = context.kubernetes.within::<Pod>(&the_move.spec.claim.namespace);
+    let params = PostParams { dry_run, ..Default::default() };
+    for pod in pods {
+        let same = json!({"preconditions": {"uid": pod.uid}});
+        let eviction = Eviction {
+            metadata: ObjectMeta { name: Some(pod.name.clone()), ..Default::default() },
+            delete_options: serde_json::from_value(same).ok(),
+        };
+        match context
+            .kubernetes
+            .send(api.create_subresource::<_, Value>("eviction", &pod.name, &params, &eviction))
+            .await
+        {
+            Err(error) if !error.is_stale() => return Some((pod, error)),
+            Ok(_) if !dry_run => DurableStep::EvictPod.done(),
+            _ => {}
+        }
+    }
+    None
+}
+
+/// Deletes each PV, or removes its finalizers if it is being deleted. Neither takes effect if the PV has changed.
+pub async fn remove_pvs(context: &Context, pvs: Vec<PersistentVolume>) -> Result<Outcome, Error> {
+    let api = context.kubernetes.all::<PersistentVolume>();
+    for pv in pvs {
+        let (name, resource_version) = (pv.name_any(), pv.resource_version());
+        if pv.metadata.deletion_timestamp.is_none() {
+            let params = DeleteParams::default().preconditions(Preconditions { uid: pv.uid(), resource_version });
+            write(context, DurableStep::DeleteMovedPv, api.delete(&name, &params)).await?;
+        } else {
+            let patch = Patch::Merge(json!({"metadata": {"resourceVersion": resource_version, "finalizers": null}}));
+            write(context, DurableStep::ReleaseMovedPv, api.patch(&name, &PatchParams::default(), &patch)).await?;
+        }
+    }
+    Ok(Outcome::Done)
+}
+
+/// Starts or follows a pass of each volume. This takes up to a second while one is running.
+pub async fn run_passes(context: &Context, transfers: Vec<Transfer>) -> Vec<Report> {
+    join_all(transfers.into_iter().map(async |transfer| {
+        let mut content = None;
+        let pass = async {
+            let source = context.agents.get(&transfer.volume.source.node).map_err(Failure::Export)?;
+            let export = source.export(transfer.export.clone()).await.map_err(Failure::Export)?;
+            content = export.content_bytes.map(Bytes);
+            let (prepare, fill) = transfer.after_exporting(export);
+            let destination = context.agents.get(&transfer.volume.destination.node).map_err(Failure::Fill)?;
+            if let Some(prepare) = prepare {
+                destination.prepare_copy(prepare).await.map_err(Failure::Prepare)?;
+            }
+            destination.fill(fill).await.map_err(Failure::Fill)
+        };
+        let result = pass.await;
+        Report { volume: transfer.volume, content, result }
+    }))
+    .await
+}

@@ -1,0 +1,127 @@
+//! The task of one LocalVolumeMove. It applies the move's stage until the move has ended.
+
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use berth_api::MoveWaitReason;
+use berth_core::{
+    decide::migrate::{
+        copy::Memory,
+        stage::{self, Stage},
+        status::Update,
+    },
+    objects::Move,
+    state::update,
+};
+use berth_shared::{ids::Uid, retry::Backoff, text};
+use tokio::{sync::Mutex, time::sleep};
+use tracing::Instrument;
+
+use super::work_queue::Trigger;
+use crate::{
+    apply::{
+        migrate::{self, plan::Admission, requests::update_status},
+        outcome::{Error, Outcome},
+    },
+    context::Context,
+};
+
+/// How long a write may take to show in the watch before the move is tried again.
+const WATCH_LAG: Duration = Duration::from_secs(10);
+/// The pods may be down meanwhile.
+const MAX_BACKOFF: Duration = Duration::from_secs(3);
+
+pub struct MoveReconciler {
+    context: Arc<Context>,
+    /// Shared by all moves (see [`Admission::turn`]).
+    turns: Arc<Mutex<()>>,
+    trigger: Trigger<Uid>,
+    memory: Memory,
+    admission: Admission,
+    last_write: Option<Instant>,
+}
+
+impl MoveReconciler {
+    pub fn new(context: Arc<Context>, turns: Arc<Mutex<()>>, trigger: Trigger<Uid>) -> Self {
+        Self { context, turns, trigger, memory: Memory::default(), admission: Admission::default(), last_write: None }
+    }
+
+    pub async fn run(mut self) {
+        let mut backoff = Backoff::up_to(MAX_BACKOFF);
+        loop {
+            let found = self.context.state.read().moves.get(&self.trigger.key).cloned();
+            let Some((stage, the_move)) = found.and_then(|found| Some((stage::of(&found)?, found))) else {
+                self.release_space();
+                if self.trigger.try_finish() {
+                    return;
+                }
+                continue;
+            };
+            let span = tracing::info_span!("move", name = the_move.name);
+            match Box::pin(self.apply(stage, &the_move).instrument(span)).await {
+                Ok(Outcome::AwaitWatch) => self.await_watch(&the_move).await,
+                Ok(Outcome::Sleep(Some(rest))) => self.trigger.wait_at_most(rest).await,
+                Ok(_) => backoff.reset(),
+                Err(error) => {
+                    self.report(&the_move, &error).await;
+                    sleep(backoff.next_delay()).await;
+                }
+            }
+            self.admission.turn = None;
+        }
+    }
+
+    async fn apply(&mut self, stage: Stage, the_move: &Move) -> Result<Outcome, Error> {
+        if stage != Stage::Copy {
+            self.release_space();
+        }
+        let context = &*self.context;
+        match stage {
+            Stage::Pin => migrate::pin::apply(context, the_move).await,
+            Stage::Plan => {
+                migrate::plan::apply(context, the_move, &mut self.memory, &self.turns, &mut self.admission).await
+            }
+            Stage::Copy => {
+                let outcome = migrate::copy::apply(context, the_move, &mut self.memory, &mut self.last_write).await;
+                self.release_space();
+                outcome
+            }
+            Stage::CutOver => migrate::cutover::apply(context, the_move, &mut self.memory).await,
+            Stage::Finish => migrate::finish::apply(context, the_move).await,
+            Stage::RemoveFinalizer => migrate::pin::remove_finalizer(context, the_move).await,
+        }
+    }
+
+    fn release_space(&mut self) {
+        for id in mem::take(&mut self.admission.reserved) {
+            self.context.state.update(|state| update::release_reservation(state, &id));
+        }
+    }
+
+    async fn report(&self, the_move: &Move, error: &Error) {
+        let why = text::chain(error);
+        tracing::warn!(name = the_move.name, error = why, "a step of the move has failed");
+        if !the_move.status.phase.is_final() {
+            let update = Update::new(the_move, self.context.clock.timestamp()).wait(MoveWaitReason::Retrying, &why);
+            // The log has it, and the next failure is reported again.
+            update_status(&self.context, update, Duration::ZERO).await.ok();
+        }
+    }
+
+    /// Waits until the cluster's state has another version of the move.
+    async fn await_watch(&mut self, seen: &Move) {
+        let Self { context, trigger, .. } = self;
+        let deadline = context.clock.instant() + WATCH_LAG;
+        while context.state.read().moves.get(&seen.uid).is_some_and(|now| now.resource_version == seen.resource_version)
+        {
+            let left = deadline.saturating_duration_since(context.clock.instant());
+            if left.is_zero() {
+                return;
+            }
+            trigger.wait_at_most(left).await;
+        }
+    }
+}
