@@ -706,9 +706,7 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: "claim, node and pool are immutable: delete this move, and create another"
-              rule: >-
-                self.claim == oldSelf.claim && self.?node == oldSelf.?node && self.?pool ==
-                oldSelf.?pool
+              rule: "self.claim.name == oldSelf.claim.name && self.claim.__namespace__ == oldSelf.claim.__namespace__ && (has(self.node) ? has(oldSelf.node) && self.node == oldSelf.node : !has(oldSelf.node)) && (has(self.pool) ? has(oldSelf.pool) && self.pool == oldSelf.pool : !has(oldSelf.pool))"
             - message: cutoverTimeout must be at least 5s
               rule: duration(self.cutoverTimeout) >= duration('5s')
             - message: bandwidthLimit must be a size from 64Ki to below 1Pi, such as 200Mi

@@ -42,7 +42,9 @@ const OBJECT_NAME: &str = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
     {
-        "rule": "self.claim == oldSelf.claim && self.?node == oldSelf.?node && self.?pool == oldSelf.?pool",
+        "rule": "self.claim.name == oldSelf.claim.name && self.claim.__namespace__ == oldSelf.claim.__namespace__ && \
+                 (has(self.node) ? has(oldSelf.node) && self.node == oldSelf.node : !has(oldSelf.node)) && \
+                 (has(self.pool) ? has(oldSelf.pool) && self.pool == oldSelf.pool : !has(oldSelf.pool))",
         "message": "claim, node and pool are immutable: delete this move, and create another"
     },
     {"rule": "duration(self.cutoverTimeout) >= duration('5s')", "message": "cutoverTimeout must be at least 5s"},
