@@ -11,6 +11,7 @@ help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
 
 demo: images ## Show a volume's life on a throwaway cluster; KEEP=1 leaves it running (needs root)
+	cargo build --locked --package kubectl-berth
 	tests/demo
 
 test: test-unit $(if $(filter agent,$(SUITE)),,images) ## Run every test; narrow with SUITE=agent|cluster and ARGS=name (needs root)
@@ -34,7 +35,7 @@ fuzz: ## Fuzz the parsers of quantities, records and the mount table (INPUTS=100
 chaos: images ## Write data on all layouts while everything fails: LIVES=1000 FAULTS=100 SEED=1 (needs root)
 	BERTH_CHAOS='$(or $(SEED),1) $(or $(LIVES),1000) $(or $(FAULTS),100)' SUITE=cluster $(HARNESS)/run-tests chaos:: --nocapture
 
-bench: ## Measure Berth on throwaway clusters (PARTS="claims footprint scale placement disks"; needs root), or CLASSES="a b" on yours
+bench: ## Measure Berth on throwaway clusters (PARTS="claims footprint scale placement disks moves"; needs root), or CLASSES="a b" on yours
 	$(HARNESS)/bench $(if $(CLASSES),--classes $(CLASSES),$(PARTS))
 
 images: ## Build both images into dist/, with no registry or Docker engine (needs root)

@@ -1,4 +1,4 @@
-//! Pods write checksummed data on all layouts while processes, nodes, disks and the API server fail.
+//! Pods write checksummed data on all layouts, which is then moved, while processes, nodes, disks and the API server fail.
 //!
 //! `BERTH_CHAOS` is a seed, a number of volume lives and a number of faults. The seed fixes the faults and their order,
 //! not the moments at which they strike.
@@ -18,6 +18,7 @@ use support::{
         berth::{agent_pod, await_berth, leader},
         disk::{self, Disk},
         fixture::Fixture,
+        moves::MOVES,
         nodes::{harness, kubectl, on_node},
         objects::{self, IMAGE, merged},
     },
@@ -129,7 +130,33 @@ fn run_pod(namespace: &str, life: &str, script: &str) {
     panic!("the pod of {life} keeps failing");
 }
 
-fn live(namespace: &str, life: &str) {
+/// Moves a life's four volumes to a node, if that has the room. Returns whether they went.
+fn try_move(namespace: &str, life: &str, node: &str) -> bool {
+    // A pod that is never scheduled makes them move together.
+    let claims = LAYOUTS.map(|layout| format!("{life}-{layout}"));
+    let mut pod = objects::pod(&format!("{life}-gated"), &claims.each_ref().map(String::as_str));
+    pod["spec"]["schedulingGates"] = json!([{"name": "example.com/never"}]);
+    let pods = format!("/api/v1/namespaces/{namespace}/pods");
+    write("POST", &pods, &pod);
+
+    let spec = json!({"claim": {"namespace": namespace, "name": claims[0]}, "node": node, "keepSourceFor": "0s"});
+    let name = format!("{namespace}-{life}");
+    let object = json!({"apiVersion": "storage.berth.dev/v1", "kind": "LocalVolumeMove", "metadata": {"name": name}, "spec": spec});
+    write("POST", MOVES, &object);
+    let url = format!("{MOVES}/{name}");
+    let is_over = |status: &Value| {
+        status["completedAt"].is_string() || status["conditions"].to_string().contains("NoDestination")
+    };
+    let last = persist("GET", &url, &Value::Null, |found| found.as_ref().is_ok_and(|found| is_over(&found["status"])));
+    for url in [url, format!("{pods}/{life}-gated")] {
+        write("DELETE", &url, &Value::Null);
+        persist("GET", &url, &Value::Null, |found| matches!(found, Err((404, _))));
+    }
+    last["status"]["phase"] == "Succeeded" && last["status"]["cutover"].is_object()
+}
+
+/// Returns whether its volumes were moved.
+fn live(namespace: &str, life: &str, destination: &str) -> bool {
     let claims = format!("/api/v1/namespaces/{namespace}/persistentvolumeclaims");
     for layout in LAYOUTS {
         let claim = objects::claim(&format!("{life}-{layout}"), &format!("{namespace}-{layout}"), "8Mi");
@@ -139,8 +166,10 @@ fn live(namespace: &str, life: &str) {
     run_pod(namespace, life, WRITE);
     let growth = json!({"spec": {"resources": {"requests": {"storage": "9Mi"}}}});
     persist("PATCH", &format!("{claims}/{life}-directory"), &growth, Result::is_ok);
+    let has_moved = try_move(namespace, life, destination);
     run_pod(namespace, life, READ);
     LAYOUTS.iter().for_each(|layout| write("DELETE", &format!("{claims}/{life}-{layout}"), &Value::Null));
+    has_moved
 }
 
 fn strike(fault: &str, namespace: &str, node: &str, disk: &str, devices: &[LoopDevice], length: Duration) {
@@ -247,10 +276,15 @@ fn no_byte_is_lost_nothing_leaks_and_nothing_is_stuck() {
     let (devices, namespace, started) = (equip(&fixture), fixture.name.as_str(), Instant::now());
 
     let (begun, struck, mut tally) = (AtomicUsize::new(0), AtomicUsize::new(0), BTreeMap::<_, usize>::new());
+    let moved = AtomicUsize::new(0);
     thread::scope(|scope| {
         let tenant = || {
-            while begun.load(SeqCst) < lives || struck.load(SeqCst) < faults {
-                live(namespace, &format!("life-{}", begun.fetch_add(LAYOUTS.len(), SeqCst)));
+            // A run goes on until it has had a move, within reason.
+            let lacks_move = || moved.load(SeqCst) == 0 && begun.load(SeqCst) < lives + 400;
+            while begun.load(SeqCst) < lives || struck.load(SeqCst) < faults || lacks_move() {
+                let number = begun.fetch_add(LAYOUTS.len(), SeqCst);
+                let has_moved = live(namespace, &format!("life-{number}"), NODES[number % NODES.len()]);
+                moved.fetch_add(has_moved.into(), SeqCst);
             }
         };
         let tenants: Vec<_> = (0..TENANTS).map(|_| scope.spawn(tenant)).collect();
@@ -299,5 +333,7 @@ fn no_byte_is_lost_nothing_leaks_and_nothing_is_stuck() {
             |status: &Value| status["volumes"] == 0 && status["nodes"]["ready"] == 3 && status["problems"] == json!([]);
         until("all is free again", || get(&format!("{STORAGES}/{namespace}-{layout}"))["status"].take(), is_whole);
     }
-    println!("{} volume lives and {faults} faults in {} s: {tally:?}", begun.into_inner(), started.elapsed().as_secs());
+    let (begun, moved, took) = (begun.into_inner(), moved.into_inner(), started.elapsed().as_secs());
+    println!("{begun} volume lives, {moved} moves and {faults} faults in {took} s: {tally:?}");
+    assert!(moved > 0);
 }

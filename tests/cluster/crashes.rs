@@ -4,7 +4,10 @@ use std::{
     collections::BTreeSet,
     fs,
     process::{Command, Stdio},
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::{
+        Arc, Mutex,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread,
     time::Duration,
 };
@@ -18,10 +21,12 @@ use support::{
         berth::install_berth,
         disk::{self, Disk},
         fixture::Fixture,
+        moves::{Move, await_copies},
         nodes::{DEVICE_NODE, on_node},
         objects::{self, claim_on, merged},
         plugin, provisioners,
         raw_devices::RawDevices,
+        writer::Writer,
     },
     process::{harness_variable, run, try_run},
     wait::{eventually, until},
@@ -32,8 +37,13 @@ fn crash_points() -> BTreeSet<String> {
     DurableStep::VARIANTS.iter().map(ToString::to_string).collect()
 }
 
-/// Runs the controller, as the chart sets it up, again and again until the test ends.
-fn supervise(fixture: &Fixture, crashes: &str) {
+fn has_passed(crashes: &str, step: DurableStep) -> bool {
+    fs::read_to_string(crashes).is_ok_and(|passed| passed.contains(&step.to_string()))
+}
+
+/// Runs the controller, as the chart sets it up, again and again until the test ends. It stays dead while the returned
+/// step is one that it has passed.
+fn supervise(fixture: &Fixture, crashes: &str) -> Arc<Mutex<Option<DurableStep>>> {
     let deployment = get("/apis/apps/v1/namespaces/berth-system/deployments/berth-controller");
     let environment = deployment["spec"]["template"]["spec"]["containers"][0]["env"].as_array().unwrap().iter();
     let mut command = Command::new(harness_variable("BERTH_CONTROLLER"));
@@ -41,10 +51,13 @@ fn supervise(fixture: &Fixture, crashes: &str) {
     let log = fs::File::create(format!("{crashes}.log")).unwrap();
     command.args(["--identity=doomed", "--http-port=0"]).env("BERTH_CRASH", crashes).stdout(Stdio::null()).stderr(log);
     let (running, stop) = mpsc::channel::<()>();
+    let stay_dead_after = Arc::new(Mutex::new(None));
+    let (step, crashes) = (stay_dead_after.clone(), crashes.to_owned());
+    let is_held = move || step.lock().unwrap().is_some_and(|step| has_passed(&crashes, step));
     let supervisor = thread::spawn(move || {
         let mut process = command.spawn().unwrap();
         while stop.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout) {
-            if process.try_wait().unwrap().is_some() {
+            if process.try_wait().unwrap().is_some() && !is_held() {
                 process = command.spawn().unwrap();
             }
         }
@@ -56,6 +69,7 @@ fn supervise(fixture: &Fixture, crashes: &str) {
         let lease = "/apis/coordination.k8s.io/v1/namespaces/berth-system/leases/berth-controller";
         patch(lease, json!({"spec": {"holderIdentity": ""}}));
     });
+    stay_dead_after
 }
 
 fn add_storage(fixture: &Fixture, suffix: &str, spec: Value) -> String {
@@ -71,7 +85,7 @@ fn everything_converges_when_the_controller_dies_after_each_of_its_steps() {
     fixture.finally(|| install_berth(&[]));
     install_berth(&["controller.replicas=0", "cleanup.jobs=true", "expansion.offline=true"]);
     let crashes = format!("{}/{}.crashes", harness_variable("BERTH_CLUSTER"), fixture.name);
-    supervise(&fixture, &crashes);
+    let stay_dead_after = supervise(&fixture, &crashes);
     annotate("/api/v1/namespaces/berth-system/secrets/berth-ca", "rotate", Some("true"));
     let owner = json!({"apiVersion": "v1", "kind": "LocalStorage", "name": "gone", "uid": "gone"});
     create(
@@ -105,6 +119,23 @@ fn everything_converges_when_the_controller_dies_after_each_of_its_steps() {
     patch(&fixture.storage_url(), json!({"spec": {"cleanup": {"delay": "0s"}}}));
     await_gone(&adopted.url());
     assert_eq!(fixture.volumes_in("node-1", &fixture.pool()), [""; 0]);
+
+    // One move is cancelled when its copy may be committed already, and the next goes forward.
+    let moved = fixture.volume_on("node-1", "moved");
+    let writer = Writer::start(&fixture, "moved", "node-1", &["moved"]);
+    *stay_dead_after.lock().unwrap() = Some(DurableStep::HandOver);
+    let cancelled = Move::start(&fixture, "moved", json!({"node": "node-2"}));
+    eventually("the source is handed over", || has_passed(&crashes, DurableStep::HandOver));
+    delete(&cancelled.url());
+    *stay_dead_after.lock().unwrap() = None;
+    await_gone(&cancelled.url());
+    writer.await_writing_on("node-1");
+    await_copies(&moved, &["node-1 COMMITTED"]);
+    Move::start(&fixture, "moved", json!({"node": "node-2"})).await_success();
+    writer.await_writing_on("node-2");
+    await_copies(&moved, &["node-2 COMMITTED"]);
+    writer.stop();
+    fixture.reclaim("moved", &fixture.await_bound("moved"));
 
     let (class, base) = (format!("{}-old", fixture.name), format!("{}-old", fixture.disk()));
     provisioners::install_provisioner(

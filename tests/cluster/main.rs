@@ -17,6 +17,7 @@ mod lifecycle;
 mod lost_disks;
 mod lost_nodes;
 mod monitoring;
+mod moves;
 mod offline_expansion;
 mod plugin;
 mod release;

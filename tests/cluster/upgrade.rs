@@ -10,6 +10,7 @@ use support::{
         fixture::Fixture,
         nodes::{DEVICE_NODE, harness, kubectl, node_file, on_node},
         objects::{self, merged},
+        plugin,
         pv::Pv,
         raw_devices::RawDevices,
     },
@@ -252,6 +253,13 @@ fn volumes_of_every_layout_live_through_an_upgrade_a_rollback_and_a_reboot() {
     ] {
         switch(controller, agents);
         upgrade.assert_undisturbed(&first);
+        if (controller, agents) == (NEW, OLD) {
+            plugin::expect(
+                &format!("move -n {} first-directory --dry-run", fixture.name),
+                1,
+                "too old to move volumes",
+            );
+        }
         let next = upgrade.admit(name);
         upgrade.grow(&mut last);
         upgrade.wipe(std::mem::replace(&mut last, next));

@@ -55,17 +55,17 @@ fn is_copied(name: &[u8]) -> bool {
 impl Target<'_> {
     fn names(self) -> io::Result<Vec<Vec<u8>>> {
         let size = match self {
-    Self::Open(file) => fs::flistxattr_query(file),
-    Self::Named(dir, name) => fs::llistxattr_query(path_of(dir, name)),
-};
-if let Ok(0) | Err(Errno::OPNOTSUPP) = size {
-    return Ok(Vec::new());
-}
-let mut names = vec![0; MAX_VALUE_BYTES];
-let length = match self {
-    Self::Open(file) => fs::flistxattr(file, &mut names[..])?,
-    Self::Named(dir, name) => fs::llistxattr(path_of(dir, name), &mut names[..])?,
-};
+            Self::Open(file) => fs::flistxattr_query(file),
+            Self::Named(dir, name) => fs::llistxattr_query(path_of(dir, name)),
+        };
+        if let Ok(0) | Err(Errno::OPNOTSUPP) = size {
+            return Ok(Vec::new());
+        }
+        let mut names = vec![0; MAX_VALUE_BYTES];
+        let length = match self {
+            Self::Open(file) => fs::flistxattr(file, &mut names[..])?,
+            Self::Named(dir, name) => fs::llistxattr(path_of(dir, name), &mut names[..])?,
+        };
         names.truncate(length);
         Ok(names.split(|byte| *byte == 0).filter(|name| is_copied(name)).map(Vec::from).collect())
     }

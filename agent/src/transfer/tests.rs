@@ -92,8 +92,9 @@ fn mutate(random: &mut Rng, items: &mut Vec<Item>, outside: &Path) {
         secret.as_os_str().as_encoded_bytes(),
     ];
     let number = random.choice([0, 1, 4095, 1 << 20, 1 << 40, u64::MAX >> 1, u64::MAX]).unwrap();
+    let count = items.len();
     match (random.u8(..8), items[at].kind.as_mut()) {
-        (0, _) if items.len() > 1 => drop(items.remove(at)),
+        (0, _) if count > 1 => drop(items.remove(at)),
         (1, _) => items.insert(other, items[at].clone()),
         (2, _) => items.swap(at, other),
         (3 | 4, Some(Kind::Entry(Entry { name, .. }) | Kind::Enter(name))) => {
@@ -145,7 +146,7 @@ mod fuzz {
             make_accessible(&volume.join("staged"));
             let held = crate::volume::footprint::measure(&folder, "staged".as_ref()).unwrap().bytes.0;
             assert!(held <= ROOM, "input {input} takes {held}");
-            remove_tree(&folder, "staged".as_ref(), &Default::default()).unwrap();
+            remove_tree(&folder, "staged", &Default::default()).unwrap();
         }
         assert!(accepted > 0 && accepted < inputs, "{accepted} of {inputs} were accepted");
     }

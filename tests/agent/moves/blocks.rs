@@ -29,7 +29,9 @@ fn a_mounted_image_arrives_whole_and_stays_preallocated() {
     let [from, to] = [&source, &destination].map(|node| node.configure(vec![image_pool(node, "disk")], &[]).remove(0));
     let the_move = TestMove::new(&source.sized_volume(&from, "a", 32), &to);
     let path = &the_move.volume.path;
-    source.sh(&format!("mkfs.ext4 -q {path}; mkdir pod; mount {path} pod; head -c 8M /dev/urandom >pod/old; sync -f pod"));
+    source.sh(&format!(
+        "mkfs.ext4 -q {path}; mkdir pod; mount {path} pod; head -c 8M /dev/urandom >pod/old; sync -f pod"
+    ));
     the_move.prepare(&source, &destination).unwrap();
     let first = the_move.pass(&source, &destination, Pass::Live);
     assert!((8 * MIB..16 * MIB).contains(&first.received_bytes), "zeroes are sent: {first:?}");

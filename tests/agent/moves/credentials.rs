@@ -84,9 +84,9 @@ fn a_token_reads_nothing_once_its_move_has_ended_in_any_way() {
         let (mut source, destination, the_move) = directory_move("ext4", 64, 32);
         source.sh(&format!("head -c 30M /dev/urandom >{}/file", the_move.volume.path));
         // An agent with no token out takes no connection at all.
-let neighbour = source.volume(&source.info().pools[0], "neighbour");
-TestMove::new(&neighbour, &the_move.destination).export(&source, false).unwrap();
-let export = the_move.export(&source, false).unwrap();
+        let neighbour = source.volume(&source.info().pools[0], "neighbour");
+        TestMove::new(&neighbour, &the_move.destination).export(&source, false).unwrap();
+        let export = the_move.export(&source, false).unwrap();
         let slow = TestMove { bytes_per_second: 1 << 20, ..the_move.clone() };
         assert!(slow.fill_with(export.clone(), &destination, Pass::Live).unwrap().is_running);
         end(&mut source, &the_move);

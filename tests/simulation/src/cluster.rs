@@ -51,6 +51,8 @@ pub struct Cluster {
     /// The resource version that Kubernetes' controllers last worked from.
     pub synced_version: Option<usize>,
     binding_mode: &'static str,
+    /// There are few, so that they are used again. Nine claims ask for more than the pools have, and four leave room for moves.
+    claim_names: u8,
     /// It is the last field, so that it is removed after the agents have stopped.
     scratch: TempDir,
 }
@@ -77,6 +79,7 @@ impl Cluster {
         let second_pool = if one_in(4, Occurrence::RunWithClonedPool) { "pool-a" } else { "pool-b" };
         let waits = one_in(2, Occurrence::RunWithWaitForFirstConsumer);
 
+        let claim_names = if one_in(2, Occurrence::RunWithSpareRoom) { 4 } else { 9 };
         let scratch = scratch_dir();
 
         let filesystem = rustix::fs::statvfs(scratch.path()).unwrap();
@@ -99,6 +102,7 @@ impl Cluster {
             installed_at: 0,
             synced_version: None,
             binding_mode: if waits { "WaitForFirstConsumer" } else { "Immediate" },
+            claim_names,
             scratch,
         };
         cluster.install();
@@ -121,6 +125,10 @@ impl Cluster {
         let pools: Vec<&Path> = self.nodes.iter().map(|node| node.disk.pool.as_path()).collect();
         let storage = manifests::storage(self.scratch.path(), &pools, self.binding_mode);
         self.api.create(&storage_key(), storage).ok().map(drop)
+    }
+
+    pub fn random_claim_name(&mut self) -> String {
+        format!("c{}", self.random.u8(..self.claim_names))
     }
 
     pub fn random_node(&mut self) -> &mut Node {

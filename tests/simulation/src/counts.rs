@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, fmt};
 pub enum Occurrence {
     RunWithTwoLeaders,
     RunWithClonedPool,
+    RunWithSpareRoom,
     RunWithWaitForFirstConsumer,
 
     RequestLost,
@@ -25,6 +26,11 @@ pub enum Occurrence {
     VolumeImported,
     ImportUndone,
     VolumeAdopted,
+    PodEvicted,
+    VolumeMoved,
+    SourceUnsealed,
+    SourceWipedAfterKeeping,
+    SourceWipedWithVolume,
     WipedAfterRelease,
     WipedAfterLongDelay,
     WipedByPurge,
@@ -38,6 +44,7 @@ pub enum Occurrence {
     EndedWithUsableVolume,
     EndedWithKeptVolume,
     EndedWithOrphan,
+    EndedWithWaitingMove,
     EndedWithPvFromBackup,
     EndedWithClaimWaitingForSpace,
     EndedWithExpansionWaitingForSpace,

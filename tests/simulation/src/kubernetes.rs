@@ -52,6 +52,12 @@ fn sync_claim(api: &mut ApiServer, claim: &Value, random: &mut Rng) {
 
 fn bind(api: &mut ApiServer, pv: &Value, claim: &Value) {
     if pv.phase() == "Bound" && claim.phase() == "Bound" {
+        // An evicted pod is replaced, and scheduled to its volume.
+        if claim.annotation(k8s::SELECTED_NODE).is_some() && api.get(&pod_key(claim)).is_err() {
+            let mut pod = manifests::pod(claim.name());
+            pod["spec"]["nodeName"] = node_of(pv).into();
+            api.create(&pod_key(claim), pod).unwrap();
+        }
         return;
     }
     let claim_ref = json!({"namespace": NAMESPACE, "name": claim.name(), "uid": claim.uid()});

@@ -13,6 +13,7 @@ pub const SHORT_DELAY: Duration = Duration::from_secs(180);
 pub const LONG_DELAY: Duration = Duration::from_secs(600);
 pub const LOST_NODE_DELAY: Duration = Duration::from_secs(240);
 
+pub const KEEP_SOURCE_FOR: Duration = Duration::from_secs(300);
 pub const OTHER_PROVISIONER: &str = "example.com/other";
 
 pub fn duration(duration: Duration) -> String {
@@ -63,7 +64,23 @@ pub fn claim(size: Bytes) -> Value {
 
 pub fn pod(claim: &str) -> Value {
     let volume = json!({"name": "data", "persistentVolumeClaim": {"claimName": claim}});
-    json!({"spec": {"containers": [], "volumes": [volume]}, "status": {"phase": "Pending"}})
+    let owner =
+        json!({"apiVersion": "example.com/v1", "kind": "Database", "name": claim, "uid": claim, "controller": true});
+    json!({
+        "metadata": {"ownerReferences": [owner]},
+        "spec": {"containers": [], "volumes": [volume]},
+        "status": {"phase": "Pending"},
+    })
+}
+
+pub fn volume_move(claim: &str, node: Option<&str>, is_held: bool) -> Value {
+    json!({"apiVersion": "storage.berth.dev/v1", "kind": "LocalVolumeMove", "spec": {
+        "claim": {"namespace": NAMESPACE, "name": claim},
+        "node": node,
+        "cutover": if is_held { "Manual" } else { "Auto" },
+        "cutoverTimeout": "1m",
+        "keepSourceFor": duration(KEEP_SOURCE_FOR),
+    }})
 }
 
 /// A PV of another provisioner that is reserved for a claim.

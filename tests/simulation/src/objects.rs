@@ -35,14 +35,13 @@ pub fn claim_key(name: &str) -> Key {
     Key::new(Resource::PersistentVolumeClaims, NAMESPACE, name)
 }
 
+pub fn move_key(name: &str) -> Key {
+    Key::cluster_scoped(Resource::LocalVolumeMoves, name)
+}
+
 /// A pod has the name of its claim.
 pub fn pod_key(claim: &Value) -> Key {
     Key::new(Resource::Pods, NAMESPACE, claim.name())
-}
-
-/// There are few names, so that they are used again. Together the claims ask for more than the pools have.
-pub fn random_claim_name(random: &mut fastrand::Rng) -> String {
-    format!("c{}", random.u8(..9))
 }
 
 pub fn pvs(api: &ApiServer) -> Vec<Arc<Value>> {
@@ -51,6 +50,10 @@ pub fn pvs(api: &ApiServer) -> Vec<Arc<Value>> {
 
 pub fn claims(api: &ApiServer) -> Vec<Arc<Value>> {
     api.store.list(Resource::PersistentVolumeClaims)
+}
+
+pub fn moves(api: &ApiServer) -> Vec<Arc<Value>> {
+    api.store.list(Resource::LocalVolumeMoves)
 }
 
 pub fn volume_id(pv: &Value) -> String {

@@ -27,6 +27,9 @@ const STEPS: usize = 1000;
 /// On a reliable network, this is enough for the controller to get over any timeout and back-off.
 const CATCH_UP: Duration = Duration::from_secs(130);
 
+/// More writes and calls than this, in one stretch with no faults, are a loop.
+const MAX_WRITES_AT_REST: usize = 5000;
+
 /// A run that broke a promise.
 pub struct Failure {
     pub seed: u64,
@@ -92,6 +95,10 @@ fn step(cluster: &mut Cluster, actions: &[Action]) -> Verdict {
         }
         440..450 => {
             let time = CATCH_UP * cluster.random.u32(1..4);
+            // A move that is held copies again and again, which would be most of the simulation's work.
+            if cluster.random.u8(..8) > 0 {
+                actions::let_all_moves_go_on(cluster);
+            }
             catch_up(cluster, time)?;
         }
         _ => {}
@@ -114,12 +121,15 @@ fn catch_up(cluster: &mut Cluster, time: Duration) -> Verdict {
 }
 
 fn run_reliably(cluster: &mut Cluster, time: Duration) -> Verdict {
-    let end = cluster.api.now + time;
+    let (end, log_length) = (cluster.api.now + time, cluster.log.len());
     while cluster.api.now < end {
         let is_busy = network::deliver(cluster, Network::Reliable)? | sync_kubernetes(cluster)?;
         let next = cluster.watches.iter().map(|open| open.watch.ends_at).fold(end, Ord::min);
         let limit = if is_busy { Duration::ZERO } else { next.duration_since(cluster.api.now).unsigned_abs() };
         network::run_controllers(cluster, Network::Reliable, limit);
+        if cluster.log.len() - log_length > MAX_WRITES_AT_REST {
+            return Err(Broken { promise: Promise::NothingLeaks, how: "the controller never comes to rest".into() });
+        }
     }
     Ok(())
 }

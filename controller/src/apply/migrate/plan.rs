@@ -1,7 +1,5 @@
 //! Choosing a move's destination.
 
-use std::time::Duration;
-
 use berth_api::MovePhase;
 use berth_core::{
     decide::migrate::{copy::Memory, plan},
@@ -15,8 +13,6 @@ use crate::{
     apply::outcome::{Error, Outcome},
     context::Context,
 };
-
-const PLAN_AGAIN_AFTER: Duration = Duration::from_secs(5);
 
 /// What a move holds from its plan on.
 #[derive(Default)]
@@ -35,9 +31,10 @@ pub async fn apply(
     admission: &mut Admission,
 ) -> Result<Outcome, Error> {
     let Context { state, settings, clock, .. } = context;
+    let rest = plan::time_until_next_try(the_move, clock.timestamp());
     let obstacle = plan::obstacle(&state.read(), settings, the_move, clock.timestamp());
     if let Some(update) = obstacle {
-        return update_status(context, update, PLAN_AGAIN_AFTER).await;
+        return update_status(context, update, rest).await;
     }
     let pods = live_pods(context, the_move, None).await?;
     let turn = turns.clone().lock_owned().await;
@@ -50,5 +47,5 @@ pub async fn apply(
     } else {
         drop(turn);
     }
-    update_status(context, update, PLAN_AGAIN_AFTER).await
+    update_status(context, update, rest).await
 }

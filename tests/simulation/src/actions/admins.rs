@@ -8,10 +8,7 @@ use crate::{
     api::{object::Object, request::Part, store::Resource},
     cluster::Cluster,
     manifests::{self, LONG_DELAY, SHORT_DELAY},
-    objects::{
-        NAMESPACE, bound_claim, has_policy_delete, node_key, pv_key, pv_of_volume, pvs, random_claim_name, storage_key,
-        volume_id,
-    },
+    objects::{NAMESPACE, bound_claim, has_policy_delete, node_key, pv_key, pv_of_volume, pvs, storage_key, volume_id},
 };
 
 pub fn change_reclaim_policy(cluster: &mut Cluster) -> Option<String> {
@@ -50,23 +47,27 @@ pub fn restore_pv(cluster: &mut Cluster) -> Option<String> {
     Some(format!("{} as {}", pv.name(), pv.uid()))
 }
 
-/// The controllers are restarted with the API server, and no message survives.
 pub fn restore_etcd(cluster: &mut Cluster) -> Option<String> {
     let version = cluster.random.usize(cluster.installed_at..=cluster.api.store.version());
+    Some(restore_etcd_to(cluster, version))
+}
+
+/// The controllers are restarted with the API server, and no message survives.
+pub fn restore_etcd_to(cluster: &mut Cluster, version: usize) -> String {
     cluster.api.store.restore(version);
     cluster.controllers.restart_all();
     cluster.in_flight.clear();
     cluster.watches.clear();
     cluster.synced_version = None;
     cluster.checker.note_etcd_restore(&cluster.api, &cluster.nodes);
-    Some(format!("to version {version}"))
+    format!("to version {version}")
 }
 
 /// The claim is the volume's own, or one that is created for it if its name is free.
 pub fn adopt(cluster: &mut Cluster) -> Option<String> {
     let (node, id, token) = random_committed_volume(cluster)?;
     let own_claim = pv_of_volume(&cluster.api, &id).and_then(|pv| bound_claim(&cluster.api, &pv));
-    let claim = own_claim.map_or_else(|| random_claim_name(&mut cluster.random), |claim| claim.name().into());
+    let claim = own_claim.map_or_else(|| cluster.random_claim_name(), |claim| claim.name().into());
     let request =
         annotate_node(cluster, node, format!("{ADOPT_PREFIX}{id}"), format!("{NAMESPACE}/{claim}@{token}").into())?;
     new_claim(cluster, &claim, &json!({"spec": {"volumeName": id}}));
@@ -119,7 +120,7 @@ fn random_committed_volume(cluster: &mut Cluster) -> Option<(&'static str, Strin
     Some((name, record.id, record.pv_uid?))
 }
 
-fn annotate_node(cluster: &mut Cluster, node: &str, key: String, value: Value) -> Option<String> {
+pub fn annotate_node(cluster: &mut Cluster, node: &str, key: String, value: Value) -> Option<String> {
     let what = format!("{node} {key}={value}");
     cluster.api.patch(&node_key(node), Part::AllButStatus, &json!({"metadata": {"annotations": {key: value}}})).ok()?;
     Some(what)

@@ -11,7 +11,7 @@ use crate::{
     api::{object::Object, request::Part},
     cluster::{Cluster, scratch_dir},
     manifests,
-    objects::{STORAGE, claim_key, is_damaged, node_of, pv_key, pvs, random_claim_name},
+    objects::{STORAGE, claim_key, is_damaged, node_of, pv_key, pvs},
 };
 
 /// An import is not checked against the pool's free space, so these volumes are too small to count.
@@ -26,7 +26,7 @@ pub fn can_import() -> bool {
 }
 
 pub fn make_foreign_volume(cluster: &mut Cluster) -> Option<String> {
-    let key = claim_key(&random_claim_name(&mut cluster.random));
+    let key = claim_key(&cluster.random_claim_name());
     let claim = cluster.api.create(&key, manifests::claim(SIZE)).ok()?;
     let name = format!("other-{}", claim.uid());
     cluster.api.patch(&key, Part::AllButStatus, &json!({"spec": {"volumeName": name}})).unwrap();

@@ -4,11 +4,12 @@ mod admins;
 mod damage;
 mod faults;
 mod imports;
+mod moves;
 mod users;
 
 use fastrand::Rng;
 
-pub use self::{damage::repair_everything, imports::can_import, users::new_claim};
+pub use self::{damage::repair_everything, imports::can_import, moves::let_all_moves_go_on, users::new_claim};
 use crate::cluster::Cluster;
 
 /// Returns what it acted on, or `None` if there was nothing to act on.
@@ -48,6 +49,13 @@ pub const ACTIONS: &[Action] = &[
     action("make another provisioner's volume", 6, 50, imports::make_foreign_volume),
     action("ask for an import", 6, 100, imports::import),
     action("undo an import", 3, 60, imports::undo),
+    action("create a move", 24, 60, moves::create_move),
+    action("trigger a cutover", 4, 80, moves::cut_over),
+    action("delete a move", 3, 50, moves::delete_move),
+    action("restore a move from a backup", 2, 30, moves::restore_move),
+    action("restore etcd to a cutover", 1, 25, moves::restore_etcd_to_mid_move),
+    action("adopt a newer copy", 4, 50, moves::adopt_newer_copy),
+    action("change a disruption budget", 2, 30, moves::change_disruption_budget),
     action("delete a Node", 2, 45, faults::delete_node),
     action("register a Node", 3, 60, faults::register_node),
     action("unmount a disk", 1, 35, faults::unmount_disk),

@@ -8,7 +8,7 @@ use crate::{
     api::{object::Object, request::Part},
     cluster::Cluster,
     manifests,
-    objects::{claim_key, claims, pod_key, random_claim_name},
+    objects::{claim_key, claims, pod_key},
 };
 
 /// Creates a claim of the usual size, with `changes` merged in. Returns `None` if the name is taken.
@@ -20,7 +20,7 @@ pub fn new_claim(cluster: &mut Cluster, name: &str, changes: &Value) -> Option<S
 }
 
 pub fn create_claim(cluster: &mut Cluster) -> Option<String> {
-    let name = random_claim_name(&mut cluster.random);
+    let name = cluster.random_claim_name();
     let changes = if cluster.random.u8(..8) == 0 { keep() } else { json!({}) };
     Some(format!("{} {changes}", new_claim(cluster, &name, &changes)?))
 }

@@ -28,6 +28,7 @@ pub enum Verb {
     StrategicPatch,
     Apply,
     Delete,
+    Evict { dry_run: bool },
 }
 
 /// The part of an object that a write can change.
@@ -48,7 +49,7 @@ impl Request {
         };
         let (resource, name, part) = match *rest {
             [resource] => (resource, body["metadata"]["name"].as_str().unwrap_or_default(), Part::AllButStatus),
-            [resource, name] => (resource, name, Part::AllButStatus),
+            [resource, name] | [resource, name, "eviction"] => (resource, name, Part::AllButStatus),
             [resource, name, "status"] => (resource, name, Part::Status),
             _ => panic!("the model has no path {}", head.uri),
         };
@@ -79,6 +80,9 @@ fn parse_verb(head: &Parts, key: &Key) -> Verb {
         },
         (&Method::GET, _) if key.name.is_empty() => Verb::List(selector),
         (&Method::GET, _) => Verb::Get,
+        (&Method::POST, _) if head.uri.path().ends_with("/eviction") => {
+            Verb::Evict { dry_run: !parameter("dryRun").is_empty() }
+        }
         (&Method::POST, _) => Verb::Create,
         (&Method::PUT, _) => Verb::Update,
         (&Method::DELETE, _) => Verb::Delete,

@@ -20,6 +20,7 @@ use super::{
 const PVS: &str = "/api/v1/persistentvolumes";
 const CLAIMS: &str = "/api/v1/namespaces/default/persistentvolumeclaims";
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
+const PODS: &str = "/api/v1/namespaces/default/pods";
 const NODES: &str = "/api/v1/nodes";
 const STORAGES: &str = "/apis/storage.berth.dev/v1/localstorages";
 const CAPACITIES: &str = "/apis/storage.k8s.io/v1/namespaces/default/csistoragecapacities";
@@ -60,6 +61,7 @@ pub async fn transcript(client: Client) -> Vec<String> {
     config_map(&mut script).await;
     selectors(&mut script).await;
     apply(&mut script).await;
+    eviction(&mut script).await;
     script.lines
 }
 
@@ -236,6 +238,25 @@ async fn apply(script: &mut Script) {
         });
         script.record(what, "PATCH", path, APPLY, capacity).await;
     }
+}
+
+async fn eviction(script: &mut Script) {
+    let account = json!({"metadata": {"name": "default"}});
+    script.record("create an account", "POST", "/api/v1/namespaces/default/serviceaccounts", JSON, account).await;
+    let (path, eviction) = (&format!("{PODS}/pod"), &format!("{PODS}/pod/eviction"));
+    let pod = json!({"metadata": {"name": "pod"}, "spec": {"containers": [{"name": "main", "image": "none"}]}, "status": {"phase": "Pending"}});
+    let pod = script.record("create a pod", "POST", PODS, JSON, pod).await;
+    let of = |uid: &str| {
+        json!({
+            "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "pod"},
+            "deleteOptions": {"preconditions": {"uid": uid}},
+        })
+    };
+    script.record_status("evict another UID", "POST", eviction, of("other")).await;
+    script.record_status("evict as a dry run", "POST", &format!("{eviction}?dryRun=All"), of(pod.uid())).await;
+    script.record("get the pod", "GET", path, JSON, Value::Null).await;
+    script.record_status("evict", "POST", eviction, of(pod.uid())).await;
+    script.record_status("evict again", "POST", eviction, of(pod.uid())).await;
 }
 
 struct Script {

@@ -25,6 +25,7 @@ pub enum Refusal {
     Conflict,
     Invalid,
     Expired,
+    TooManyRequests,
     InternalError,
 }
 
@@ -35,6 +36,7 @@ impl Refusal {
             Self::AlreadyExists | Self::Conflict => 409,
             Self::Expired => 410,
             Self::Invalid => 422,
+            Self::TooManyRequests => 429,
             Self::InternalError => 500,
         }
     }
@@ -51,6 +53,8 @@ pub type Answer = Result<Arc<Value>, Refusal>;
 pub struct ApiServer {
     pub store: Store,
     pub now: Timestamp,
+    /// Stands for a PodDisruptionBudget that allows no disruption.
+    pub refuses_evictions: bool,
     uids_issued: u32,
 }
 
@@ -74,6 +78,18 @@ impl ApiServer {
             Verb::MergePatch | Verb::Apply => self.patch(key, *part, body),
             Verb::StrategicPatch => self.patch(key, *part, &strategic_to_merge(&*self.get(key)?, body)),
             Verb::Delete => self.delete_if(key, &body["preconditions"]),
+            Verb::Evict { dry_run } => {
+                let preconditions = &body["deleteOptions"]["preconditions"];
+                let pod = self.get(key)?;
+                check_preconditions(&pod, preconditions)?;
+                if self.refuses_evictions {
+                    Err(Refusal::TooManyRequests)
+                } else if *dry_run {
+                    Ok(pod)
+                } else {
+                    self.delete(key)
+                }
+            }
         }
     }
 
@@ -92,7 +108,7 @@ impl ApiServer {
             "uid": format!("u{:04}", self.uids_issued),
             "creationTimestamp": self.time(),
             "deletionTimestamp": null,
-            "generation": (key.resource == Resource::LocalStorages).then_some(1),
+            "generation": key.resource.is_custom().then_some(1),
         });
         json_patch::merge(&mut object, &json!({"metadata": metadata}));
         match key.resource {
@@ -104,7 +120,7 @@ impl ApiServer {
                 add_finalizer(&mut object, PVC_PROTECTION);
                 object["status"] = json!({"phase": "Pending"});
             }
-            Resource::LocalStorages => set_status(&mut object, None),
+            resource if resource.is_custom() => set_status(&mut object, None),
             _ => {}
         }
         Ok(self.store.put(key, object))
@@ -132,7 +148,7 @@ impl ApiServer {
         if new == *old {
             return Ok(old);
         }
-        if key.resource == Resource::LocalStorages && new["spec"] != old["spec"] {
+        if key.resource.is_custom() && new["spec"] != old["spec"] {
             new["metadata"]["generation"] = json!(old["metadata"]["generation"].as_i64().unwrap() + 1);
         }
         if key.resource == Resource::PersistentVolumes && new.phase() != old.phase() {

@@ -11,11 +11,20 @@ pub enum Resource {
     CsiStorageCapacities,
     Events,
     LocalStorages,
+    LocalVolumeMoves,
     Nodes,
     PersistentVolumeClaims,
     PersistentVolumes,
+    PodDisruptionBudgets,
     Pods,
+    ServiceAccounts,
     StorageClasses,
+}
+
+impl Resource {
+    pub fn is_custom(self) -> bool {
+        matches!(self, Self::LocalStorages | Self::LocalVolumeMoves)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

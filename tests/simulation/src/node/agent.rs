@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_agent::Embedded;
+use berth_agent::{Embedded, EmbeddedMover};
 use berth_shared::{
     bytes::Bytes,
     proto::{self, CleanPhase, PoolState, VolumeState},
@@ -31,6 +31,7 @@ pub struct Agent {
     claim_size: Bytes,
     last_configuration: Option<proto::ConfigureRequest>,
     service: Embedded,
+    mover: EmbeddedMover,
     runtime: Runtime,
 }
 
@@ -50,14 +51,14 @@ impl Agent {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         let deadline = Instant::now() + PATIENCE;
         // A thread of the last agent may hold the lock on the state folder for a moment longer.
-        let service = loop {
-            match runtime.block_on(async { berth_agent::embedded(&options) }) {
-                Ok(service) => break service,
+        let (service, mover) = loop {
+            match runtime.block_on(async { berth_agent::embedded_with_mover(&options) }) {
+                Ok(services) => break services,
                 Err(error) => assert!(Instant::now() < deadline, "the agent does not start: {error:#}"),
             }
             thread::sleep(Duration::from_millis(1));
         };
-        let agent = Self { watches: Vec::new(), claim_size, last_configuration: None, service, runtime };
+        let agent = Self { watches: Vec::new(), claim_size, last_configuration: None, service, mover, runtime };
         agent.finish_wipes();
         agent
     }
@@ -68,7 +69,8 @@ impl Agent {
 
     /// Makes the call, and lets the agent finish all work that follows from it.
     pub fn call(&mut self, call: Call) -> Reply {
-        let reply = self.runtime.block_on(dispatch(&self.service, &mut self.watches, self.claim_size, call.clone()));
+        let services = (&self.service, &self.mover);
+        let reply = self.runtime.block_on(dispatch(services, &mut self.watches, self.claim_size, call.clone()));
         if let Call::Configure(configuration) = call {
             self.last_configuration = Some(configuration);
             self.finish_wipes();
@@ -108,7 +110,23 @@ impl Agent {
     }
 }
 
-async fn dispatch(service: &Embedded, watches: &mut Vec<InventoryWatch>, claim_size: Bytes, call: Call) -> Reply {
+/// Waits for the end of the pass, and leaves out of its report what depends on real time.
+async fn fill(mover: &EmbeddedMover, request: proto::FillRequest) -> Reply {
+    loop {
+        let report = mover.fill(Request::new(request.clone())).await?.into_inner();
+        if !report.is_running {
+            let has_converged = report.passes > 0 && report.problem.is_empty();
+            return Ok(Box::new(proto::FillResponse { has_converged, pass_millis: 1, elapsed_millis: 1, ..report }));
+        }
+    }
+}
+
+async fn dispatch(
+    (service, mover): (&Embedded, &EmbeddedMover),
+    watches: &mut Vec<InventoryWatch>,
+    claim_size: Bytes,
+    call: Call,
+) -> Reply {
     fn boxed<T: Send + 'static>(response: Result<Response<T>, Status>) -> Reply {
         Ok(Box::new(response?.into_inner()))
     }
@@ -119,6 +137,13 @@ async fn dispatch(service: &Embedded, watches: &mut Vec<InventoryWatch>, claim_s
         Call::Expand(request) => boxed(service.expand(Request::new(request)).await),
         Call::Import(request) => boxed(service.import(Request::new(request)).await),
         Call::Disown(request) => boxed(service.disown(Request::new(request)).await),
+        Call::Export(request) => boxed(mover.export(Request::new(request)).await),
+        Call::PrepareCopy(request) => boxed(mover.prepare_copy(Request::new(request)).await),
+        Call::Fill(request) => fill(mover, request).await,
+        Call::Seal(request) => boxed(mover.seal(Request::new(request)).await),
+        Call::CommitCopy(request) => boxed(mover.commit_copy(Request::new(request)).await),
+        Call::AbandonCopy(request) => boxed(mover.abandon_copy(Request::new(request)).await),
+        Call::Unseal(request) => boxed(mover.unseal(Request::new(request)).await),
         Call::Clean(request) => {
             let mut progress = service.clean(Request::new(request)).await?.into_inner();
             loop {

@@ -8,6 +8,8 @@ use std::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+/// The file that a tenant writes in its volume.
+pub const TENANTS_FILE: &str = "precious";
 const ID_FILE: &str = "berth-pool.json";
 const LIVE_RECORD: &str = "record.json";
 const WIPING_RECORD: &str = "wiping.json";
@@ -34,8 +36,23 @@ pub struct Record {
     pub size_bytes: u64,
     /// `None` until the volume is committed.
     pub pv_uid: Option<String>,
+    /// The path from the pool's top, if the volume is imported.
+    pub imported: Option<String>,
+    #[serde(default)]
+    pub generation: u64,
+    /// The UIDs of the moves that have led to this copy.
+    #[serde(default)]
+    pub moves: Vec<String>,
+    pub filling: Option<String>,
+    pub seal: Option<Seal>,
     #[serde(skip)]
     pub is_wiping: bool,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Seal {
+    pub move_uid: String,
 }
 
 impl Disk {
@@ -127,6 +144,22 @@ impl Disk {
             Some(Record { is_wiping, ..serde_json::from_slice(&json).unwrap() })
         };
         read(LIVE_RECORD, false).or_else(|| read(WIPING_RECORD, true))
+    }
+
+    /// The path that Berth gives a volume of its own.
+    pub fn path_of(&self, id: &str) -> PathBuf {
+        self.pool.join("volumes").join(id).join("data")
+    }
+
+    pub fn has_path(&self, id: &str) -> bool {
+        self.locate(&self.path_of(id)).exists()
+    }
+
+    /// Reads it in a volume that is committed or sealed.
+    pub fn read_tenants_file(&self, record: &Record) -> Option<String> {
+        let own = ["sealed", "data"].map(|name| format!("volumes/{}/{name}", record.id));
+        let mut dirs = own.iter().chain(&record.imported);
+        dirs.find_map(|dir| fs::read_to_string(self.content().join(dir).join(TENANTS_FILE)).ok())
     }
 
     fn content(&self) -> PathBuf {

@@ -5,6 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use berth_controller::testing::{AgentConnector, AgentTransport, ConnectError};
 use berth_shared::proto::{
     self,
+    mover_server::{Mover, MoverServer},
     provisioner_server::{Provisioner, ProvisionerServer},
 };
 use futures::{
@@ -12,7 +13,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use tokio::sync::oneshot;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, service::Routes};
 use tower::ServiceExt;
 
 #[derive(Clone, Debug, strum::IntoStaticStr)]
@@ -25,6 +26,13 @@ pub enum Call {
     Import(proto::ImportRequest),
     Disown(proto::DisownRequest),
     Clean(proto::CleanRequest),
+    Export(proto::ExportRequest),
+    PrepareCopy(proto::PrepareCopyRequest),
+    Fill(proto::FillRequest),
+    Seal(proto::SealRequest),
+    CommitCopy(proto::CommitCopyRequest),
+    AbandonCopy(proto::AbandonCopyRequest),
+    Unseal(proto::UnsealRequest),
 }
 
 impl Call {
@@ -38,6 +46,13 @@ impl Call {
             | Self::Import(proto::ImportRequest { volume_id, .. })
             | Self::Disown(proto::DisownRequest { volume_id, .. })
             | Self::Clean(proto::CleanRequest { volume_id, .. }) => volume_id,
+            Self::Export(proto::ExportRequest { copy, .. })
+            | Self::PrepareCopy(proto::PrepareCopyRequest { copy, .. })
+            | Self::Fill(proto::FillRequest { copy, .. })
+            | Self::Seal(proto::SealRequest { copy, .. })
+            | Self::CommitCopy(proto::CommitCopyRequest { copy, .. })
+            | Self::AbandonCopy(proto::AbandonCopyRequest { copy })
+            | Self::Unseal(proto::UnsealRequest { copy, .. }) => &copy.as_ref().unwrap().volume_id,
         }
     }
 }
@@ -62,7 +77,8 @@ pub struct Connector(pub SendCall);
 #[tonic::async_trait]
 impl AgentConnector for Connector {
     async fn connect(&self, address: IpAddr) -> Result<AgentTransport, ConnectError> {
-        let server = ProvisionerServer::new(Proxy { address, send: self.0.clone() });
+        let proxy = || Proxy { address, send: self.0.clone() };
+        let server = Routes::new(ProvisionerServer::new(proxy())).add_service(MoverServer::new(proxy()));
         Ok(AgentTransport::new(ServiceExt::<http::Request<tonic::body::Body>>::map_err(server, |never| match never {})))
     }
 }
@@ -124,5 +140,36 @@ impl Provisioner for Proxy {
     async fn clean(&self, request: Request<proto::CleanRequest>) -> Returns<Self::CleanStream> {
         let last = self.forward(Call::Clean(request.into_inner())).await?;
         Ok(last.map(|last| stream::iter([Ok(last)]).boxed()))
+    }
+}
+
+#[tonic::async_trait]
+impl Mover for Proxy {
+    async fn export(&self, request: Request<proto::ExportRequest>) -> Returns<proto::ExportResponse> {
+        self.forward(Call::Export(request.into_inner())).await
+    }
+
+    async fn prepare_copy(&self, request: Request<proto::PrepareCopyRequest>) -> Returns<proto::MoverResponse> {
+        self.forward(Call::PrepareCopy(request.into_inner())).await
+    }
+
+    async fn fill(&self, request: Request<proto::FillRequest>) -> Returns<proto::FillResponse> {
+        self.forward(Call::Fill(request.into_inner())).await
+    }
+
+    async fn seal(&self, request: Request<proto::SealRequest>) -> Returns<proto::MoverResponse> {
+        self.forward(Call::Seal(request.into_inner())).await
+    }
+
+    async fn commit_copy(&self, request: Request<proto::CommitCopyRequest>) -> Returns<proto::MoverResponse> {
+        self.forward(Call::CommitCopy(request.into_inner())).await
+    }
+
+    async fn abandon_copy(&self, request: Request<proto::AbandonCopyRequest>) -> Returns<proto::MoverResponse> {
+        self.forward(Call::AbandonCopy(request.into_inner())).await
+    }
+
+    async fn unseal(&self, request: Request<proto::UnsealRequest>) -> Returns<proto::MoverResponse> {
+        self.forward(Call::Unseal(request.into_inner())).await
     }
 }

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{
     abandonment::{self, Losses},
     consent::Consent,
+    copies::Copies,
     tenants::Tenants,
     verdict::{Promise, Verdict, require},
 };
@@ -27,6 +28,7 @@ pub struct Checker {
     /// The size of the pools' filesystem.
     capacity: u64,
     consent: Consent,
+    copies: Copies,
     losses: Losses,
     tenants: Tenants,
     /// The volumes whose data may outlive their PVs: someone has retained, kept, restored or abandoned them.
@@ -37,8 +39,8 @@ pub struct Checker {
 
 impl Checker {
     pub fn new(capacity: u64) -> Self {
-        let (consent, losses, tenants, may_be_orphaned) = Default::default();
-        Self { capacity, consent, losses, tenants, may_be_orphaned, observed: 0 }
+        let (consent, copies, losses, tenants, may_be_orphaned) = Default::default();
+        Self { capacity, consent, copies, losses, tenants, may_be_orphaned, observed: 0 }
     }
 
     /// Judges a request of the controller that has succeeded, given the object before and after it.
@@ -65,6 +67,7 @@ impl Checker {
                 abandonment::check_claim_deletion(api, before)?;
                 counts.add(Occurrence::LostClaimDeleted);
             }
+            (Resource::Pods, Verb::Evict { dry_run: false }) => counts.add(Occurrence::PodEvicted),
             (Resource::Pods, Verb::Delete) => {
                 abandonment::check_pod_deletion(api, before)?;
                 counts.add(Occurrence::LostPodDeleted);
@@ -96,7 +99,8 @@ impl Checker {
                 "node {} has promised {promised} bytes",
                 node.name
             );
-            self.tenants.check_data(api, node, &records, &self.consent, counts)?;
+            self.copies.check(api, node, &records, counts)?;
+            self.tenants.check_data(api, (node, &records), (&self.consent, &self.copies), counts)?;
             self.tenants.write(api, node, &records, counts)?;
         }
         Ok(())
@@ -121,6 +125,7 @@ impl Checker {
     fn observe(&mut self, api: &ApiServer) {
         for change in api.store.changes_since(self.observed) {
             self.consent.observe(change);
+            self.copies.observe(change);
             if let Some(pv) = change.new.as_ref().filter(|_| change.key.resource == Resource::PersistentVolumes)
                 && (!has_policy_delete(pv) || is_kept(pv) || pv.annotation(names::IMPORT).is_some())
             {

@@ -19,7 +19,7 @@ use crate::{
     manifests::{self, LONG_DELAY, SHORT_DELAY},
     objects::{
         admin_requests, bound_claim, claim_of, has_policy_delete, is_damaged, is_in_berths_care, is_kept, node_key,
-        node_of, pv_of_volume, pvs, storage_key,
+        node_of, pv_of_volume, pvs, storage_key, volume_id,
     },
 };
 
@@ -27,6 +27,8 @@ use crate::{
 pub struct Consent {
     /// The UIDs of the PVs that Berth has deleted when it had the right to.
     released: BTreeSet<String>,
+    /// The IDs of their volumes.
+    released_volumes: BTreeSet<String>,
     /// The UIDs of the PVs that must wait for the long delay.
     long_delay: BTreeSet<String>,
     /// The UIDs of PVs, each with the UID of a claim that wants it kept.
@@ -88,7 +90,13 @@ impl Consent {
         let is_due = pv.phase() == "Released" && since + delay <= api.now;
         if is_due && claim_of(api, pv).is_none() && has_policy_delete(pv) && !self.must_keep(pv) {
             self.released.insert(pv.uid().into());
+            self.released_volumes.insert(volume_id(pv));
         }
+    }
+
+    /// Whether a copy of this volume was released.
+    pub fn has_released(&self, volume: &str) -> bool {
+        self.released_volumes.contains(volume)
     }
 
     pub fn must_keep(&self, pv: &Value) -> bool {

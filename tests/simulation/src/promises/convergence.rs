@@ -7,9 +7,12 @@ use berth_controller::api::names::{self, ADOPT_PREFIX, PURGE_PREFIX, import};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 
-use super::verdict::{
-    Promise::{AWaitIsExplained, NothingLeaks, OnlyAReleaseDestroysData, SpaceIsPromisedOnce},
-    Verdict, require,
+use super::{
+    copies::check_final_move,
+    verdict::{
+        Promise::{AWaitIsExplained, NothingLeaks, OnlyAReleaseDestroysData, SpaceIsPromisedOnce},
+        Verdict, require,
+    },
 };
 use crate::{
     api::{object::Object, server::ApiServer, store::Resource},
@@ -17,7 +20,7 @@ use crate::{
     manifests::is_long_delay,
     node::{Node, disk::Record},
     objects::{
-        admin_requests, bound_claim, claim_of, claims, has_policy_delete, is_in_berths_care, is_kept, node_key,
+        admin_requests, bound_claim, claim_of, claims, has_policy_delete, is_in_berths_care, is_kept, moves, node_key,
         node_of, pv_key, pv_of_volume, pvs, storage_key, volume_id,
     },
 };
@@ -36,6 +39,7 @@ pub struct FinalState<'a> {
 
 impl FinalState<'_> {
     pub fn check(&self, counts: &mut Counts) -> Verdict {
+        moves(self.api).iter().try_for_each(|the_move| check_final_move(the_move, counts))?;
         for node in self.nodes {
             for id in node.disk.volume_folders() {
                 let record = node.disk.record(&id);

@@ -4,6 +4,7 @@ mod abandonment;
 mod checker;
 mod consent;
 pub mod convergence;
+mod copies;
 mod tenants;
 mod verdict;
 

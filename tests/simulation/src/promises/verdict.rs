@@ -9,6 +9,7 @@ pub enum Promise {
     SpaceIsPromisedOnce = 4,
     UnseenIsNotGone = 6,
     AWaitIsExplained = 7,
+    ACopyIsWhole = 8,
 }
 
 #[derive(Debug)]

@@ -1,6 +1,6 @@
 //! Finding the volumes and pods that a move concerns, choosing its destination, and keeping it in the queue.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use berth_api::{CopyLocation, LocalVolumeMoveSpec, MovePhase, MoveWaitReason, MovedVolume};
 use berth_shared::{bytes::Bytes, ids::VolumeId, proto};
@@ -23,7 +23,7 @@ use crate::{
     },
     settings::Settings,
     state::{ClusterState, update},
-    time::Now,
+    time::{Now, age},
 };
 
 /// The most volumes in one move.
@@ -39,6 +39,12 @@ pub struct Plan {
     pub sizes: Vec<Bytes>,
     /// The names of the pods that the cutover evicts.
     pub pods: Vec<String>,
+}
+
+/// Each try lists the namespace's pods, so a move that has waited for long tries less often. The end of another move
+/// wakes it at once.
+pub fn time_until_next_try(the_move: &Move, now: Timestamp) -> Duration {
+    (age(the_move.created, now) / 10).clamp(Duration::from_secs(5), Duration::from_secs(60))
 }
 
 /// Why the move cannot begin, as far as that shows without reading its pods.
