@@ -43,6 +43,16 @@ fn new_context(
 
 /// Runs the controller until it is told to stop, or loses its Lease.
 pub async fn run(options: Options) -> anyhow::Result<()> {
+    boxed_run(options).await
+}
+
+/// An unboxed future is compiled in the crate that polls it. `main.rs` would then take minutes, on one core.
+#[inline(never)]
+fn boxed_run(options: Options) -> futures::future::BoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(run_until_stopped(options))
+}
+
+async fn run_until_stopped(options: Options) -> anyhow::Result<()> {
     let stop = process::stop_signal()?;
     berth_shared::tls::install_provider();
     let client = Kubernetes::infer_client().await.context("cannot find the cluster's credentials")?;

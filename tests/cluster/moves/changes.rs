@@ -36,6 +36,9 @@ fn a_move_that_is_deleted_or_times_out_leaves_the_volume_where_it_was() {
     let cutting_over = Move::start(&fixture, "data", to("node-2"));
     writer.await_eviction();
     assert!(get(&pv.url()).is_null() && !pv.is_intact());
+    // As `kubectl replace` does. The move holds the only copy of the PV.
+    patch(&cutting_over.url(), json!({"metadata": {"finalizers": null, "annotations": null}}));
+    until("the finalizer is back", || get(&cutting_over.url()), |found| found["metadata"]["finalizers"].is_array());
     cutting_over.cancel();
     writer.agree_to_stop();
     until(

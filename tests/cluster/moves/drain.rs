@@ -3,7 +3,7 @@
 use serde_json::json;
 use support::{
     cluster::{
-        api::{annotate, await_gone, delete, get, node_url},
+        api::{BERTH_PODS, annotate, await_gone, delete, get, node_url},
         fixture::Fixture,
         moves::MOVES,
         nodes::{harness, kubectl, on_node},
@@ -61,6 +61,8 @@ fn a_node_is_drained_before_or_after_its_pods_and_what_cannot_move_is_named() {
     await_gone(&fixture.url("pods/bare"));
     expect(&format!("{words} --yes"), 0, "can be removed");
     until("the node is empty", || on_node(&node, &format!("ls {}/volumes", fixture.pool())), String::is_empty);
-    support::process::run(&mut harness(&["off", &node]));
+    support::process::run(&mut harness(&["remove-node", &node]));
+    delete(&format!("{BERTH_PODS}?fieldSelector=spec.nodeName={node}&gracePeriodSeconds=0"));
+    fixture.provision_and_reclaim("node-1", "after");
     assert!(claims.iter().all(|claim| fixture.await_bound(claim).is_intact()));
 }

@@ -8,16 +8,12 @@ use k8s_openapi::jiff::Timestamp;
 use tempfile::TempDir;
 
 use crate::{
-    api::{
-        server::ApiServer,
-        store::{Key, Resource},
-        watch::Watch,
-    },
+    api::{server::ApiServer, watch::Watch},
     controllers::{Controllers, Message},
     counts::{Counts, Occurrence},
     manifests,
     node::Node,
-    objects::{node_key, storage_key},
+    objects::{agent_pod_key, node_key, storage_key},
     promises::Checker,
 };
 
@@ -111,13 +107,18 @@ impl Cluster {
 
     fn install(&mut self) {
         self.api.now = self.controllers.now();
-        for Node { name, address, .. } in &self.nodes {
-            let pod = Key::new(Resource::Pods, "berth-system", &format!("berth-agent-{name}"));
-            self.api.create(&pod, manifests::agent_pod(name, *address)).unwrap();
-            self.api.create(&node_key(name), manifests::node(name)).unwrap();
+        for index in 0..self.nodes.len() {
+            self.register_node(index);
         }
         self.create_storage();
         self.installed_at = self.api.store.version();
+    }
+
+    /// Creates a node's Node and its agent's pod. Returns its name, or `None` if the Node exists.
+    pub fn register_node(&mut self, index: usize) -> Option<&'static str> {
+        let Node { name, address, .. } = self.nodes[index];
+        self.api.create(&agent_pod_key(name), manifests::agent_pod(name, address)).ok();
+        self.api.create(&node_key(name), manifests::node(name)).ok().map(|_| name)
     }
 
     /// Returns `None` if the LocalStorage exists.

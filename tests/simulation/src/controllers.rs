@@ -29,6 +29,7 @@ const TICK: Duration = Duration::from_millis(1);
 const API_TIMEOUT: Duration = Duration::from_secs(40);
 
 /// What a replica sends.
+#[expect(clippy::large_enum_variant, reason = "only a few are in flight")]
 pub enum Message {
     ToApiServer(http::Exchange),
     ToAgent(grpc::Exchange),

@@ -35,6 +35,10 @@ pub fn claim_key(name: &str) -> Key {
     Key::new(Resource::PersistentVolumeClaims, NAMESPACE, name)
 }
 
+pub fn agent_pod_key(node: &str) -> Key {
+    Key::new(Resource::Pods, "berth-system", &format!("berth-agent-{node}"))
+}
+
 pub fn move_key(name: &str) -> Key {
     Key::cluster_scoped(Resource::LocalVolumeMoves, name)
 }

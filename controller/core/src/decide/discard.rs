@@ -12,7 +12,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::{requests, volume::Volume, wait::Wait};
 use crate::{
     events::{Event, Reason},
-    objects::{AgentVolume, Move, Node, PoolLocation, Pv},
+    objects::{AdminRequest, AgentVolume, Move, Node, PoolLocation, Pv},
     state::{ClusterState, cleanup},
     time::age,
 };
@@ -29,17 +29,20 @@ pub struct Discard {
 
 pub fn decide(volume: &Volume) -> Option<Discard> {
     let Volume { state, settings, id, now } = volume;
-    if state.nodes.admin_requests(id).any(|(_, request)| request.is_adoption()) {
-        return None;
-    }
+    let is_being_adopted = state.nodes.admin_requests(id).any(|(_, request)| {
+matches!(request, AdminRequest::Adopt { token, .. } if state.agents.volumes(id).iter().any(|copy| copy.has_pv_uid(token)))
+});
     let is_due = |copy: &&AgentVolume| match copy.filling {
+        Filling::Partial => settings.max_moves_per_node > 0,
+        _ if is_being_adopted => false,
         Filling::Unspecified => {
             kept_until(state, id, copy).is_some_and(|until| until <= now.time || !Safeguard::KeepSource.is_on())
         }
-        _ if settings.max_moves_per_node == 0 => false,
-        Filling::Partial => true,
+
         // Until the source is in use again, this copy may be needed to show that it was never committed.
-        Filling::Complete | Filling::Abandoned => committed_copies(state, id).next().is_some(),
+        Filling::Complete | Filling::Abandoned => {
+            settings.max_moves_per_node > 0 && committed_copies(state, id).next().is_some()
+        }
     };
     reachable_leftovers(state, id).find(is_due).and_then(|copy| Discard::new(id, copy))
 }

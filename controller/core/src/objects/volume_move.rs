@@ -30,8 +30,12 @@ pub struct Move {
 impl Move {
     pub fn from_decoded(Decoded { object, unreadable }: Decoded<LocalVolumeMove>) -> Option<Self> {
         let meta = object.metadata;
+        let pin = annotation(&meta, names::PINNED_TO).map(String::from);
+        // A backup tool can restore a status too. That of another move must not be carried out.
+        let is_own = pin.as_ref().is_none_or(|pin| pin.split('/').next() == meta.uid.as_deref());
+        let status = object.status.filter(|status| is_own || status.phase.is_final());
         Some(Self {
-            pin: annotation(&meta, names::PINNED_TO).map(Into::into),
+            pin,
             name: meta.name?,
             uid: meta.uid?.parse().ok()?,
             resource_version: meta.resource_version?,
@@ -41,7 +45,7 @@ impl Move {
             finalizers: meta.finalizers.unwrap_or_default(),
             is_readable: unreadable.is_none(),
             spec: object.spec,
-            status: object.status.unwrap_or_default(),
+            status: status.unwrap_or_default(),
         })
     }
 

@@ -160,7 +160,7 @@ pub async fn run_passes(context: &Context, transfers: Vec<Transfer>) -> Vec<Repo
             destination.fill(fill).await.map_err(Failure::Fill)
         };
         let result = pass.await;
-        Report { volume: transfer.volume, content, result }
+        Report { room: transfer.room(), volume: transfer.volume, content, result }
     }))
     .await
 }

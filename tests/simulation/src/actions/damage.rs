@@ -10,8 +10,7 @@ use crate::{
         store::{Key, Resource},
     },
     cluster::Cluster,
-    manifests,
-    objects::{REPAIR, claim_key, claims, is_damaged, is_in_berths_care, node_key, pv_key, pvs, storage_key},
+    objects::{REPAIR, claim_key, claims, is_damaged, is_in_berths_care, pv_key, pvs, storage_key},
 };
 
 pub fn remove_pool_id(cluster: &mut Cluster) -> Option<String> {
@@ -97,6 +96,8 @@ pub fn repair_everything(cluster: &mut Cluster) {
         if node.working_agent().is_none() {
             node.restart_agent();
         }
-        cluster.api.create(&node_key(node.name), manifests::node(node.name)).ok();
+    }
+    for index in 0..cluster.nodes.len() {
+        cluster.register_node(index);
     }
 }

@@ -2,16 +2,28 @@
 
 use berth_shared::proto::{CleanRequest, clean_request::Condition};
 
-use crate::{cluster::Cluster, manifests, network::MAX_LATENCY, node::grpc::Call, objects::node_key};
+use crate::{
+    cluster::Cluster,
+    network::MAX_LATENCY,
+    node::grpc::Call,
+    objects::{agent_pod_key, node_key},
+};
 
 pub fn delete_node(cluster: &mut Cluster) -> Option<String> {
     let name = cluster.random_node().name;
     cluster.api.delete(&node_key(name)).ok().map(|_| name.into())
 }
 
-pub fn register_node(cluster: &mut Cluster) -> Option<String> {
+/// As Kubernetes does some time after a Node has gone.
+pub fn delete_agent_pod(cluster: &mut Cluster) -> Option<String> {
     let name = cluster.random_node().name;
-    cluster.api.create(&node_key(name), manifests::node(name)).ok().map(|_| name.into())
+    cluster.api.get(&node_key(name)).err()?;
+    cluster.api.delete(&agent_pod_key(name)).ok().map(|_| name.into())
+}
+
+pub fn register_node(cluster: &mut Cluster) -> Option<String> {
+    let index = cluster.random.usize(..cluster.nodes.len());
+    cluster.register_node(index).map(Into::into)
 }
 
 pub fn unmount_disk(cluster: &mut Cluster) -> Option<String> {

@@ -57,6 +57,7 @@ pub const ACTIONS: &[Action] = &[
     action("adopt a newer copy", 4, 50, moves::adopt_newer_copy),
     action("change a disruption budget", 2, 30, moves::change_disruption_budget),
     action("delete a Node", 2, 45, faults::delete_node),
+    action("delete an agent's pod", 4, 60, faults::delete_agent_pod),
     action("register a Node", 3, 60, faults::register_node),
     action("unmount a disk", 1, 35, faults::unmount_disk),
     action("kill an agent", 1, 40, faults::kill_agent),

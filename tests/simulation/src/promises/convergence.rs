@@ -76,10 +76,20 @@ impl FinalState<'_> {
         if pv.is_some() {
             return Ok(());
         }
-        require!(NothingLeaks, self.may_be_orphaned.contains(id), "{id} has no PV on node {}", node.name);
+        // A move's old copy stays if it was out of reach when its volume was wiped.
+        let may_be_orphan = self.may_be_orphaned.contains(id) || record.seal.is_some();
+        require!(NothingLeaks, may_be_orphan, "{id} has no PV on node {}", node.name);
         require!(NothingLeaks, !asks(PURGE_PREFIX) || self.has_lapsed_purge(node, id), "{id} is not purged");
         counts.add(Occurrence::EndedWithOrphan);
-        self.require_event(&[node.name], id, &format!("the orphan {id}"))
+        match pv_of_volume(self.api, id) {
+            // A volume reports one wait at a time, and that of the copy which its PV names comes first.
+            Some(pv) => self.require_event(
+                &[node.name, pv.name(), pv.text("/spec/claimRef/name")],
+                "",
+                &format!("the other copy of {id}"),
+            ),
+            None => self.require_event(&[node.name], id, &format!("the orphan {id}")),
+        }
     }
 
     fn check_pending_claim(&self, claim: &Value, counts: &mut Counts) -> Verdict {

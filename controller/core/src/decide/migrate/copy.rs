@@ -100,7 +100,7 @@ pub fn after_pass<'a>(
         return AfterPass::Update(plan_again(update, memory, &report.volume, why, now));
     }
     let fills: Vec<_> =
-        reports.iter().filter_map(|report| Some((report.result.as_ref().ok()?, report.content))).collect();
+        reports.iter().filter_map(|report| Some((report.result.as_ref().ok()?, report.estimated_content()))).collect();
     let pause = progress::expected_pause(&fills).filter(|_| fills.len() == reports.len());
     if fills.len() == reports.len() {
         update.status.progress = Some(progress::of(&fills));

@@ -26,8 +26,10 @@ pub enum Step<'a> {
 
 pub fn decide<'a>(state: &ClusterState, the_move: &'a Move, now: Timestamp) -> Step<'a> {
     let pin = match &the_move.pin {
-        Some(pin) => Ok(pin.clone()),
-        None => claim(state, &the_move.spec.claim).and_then(|claim| present_pin(state, the_move, claim)),
+        None if !the_move.is_active() => {
+            claim(state, &the_move.spec.claim).and_then(|claim| present_pin(state, the_move, claim)).map(Some)
+        }
+        pin => Ok(pin.clone()),
     };
     match pin {
         Ok(pin) => {

@@ -8,13 +8,13 @@ use berth_shared::{bytes::Bytes, proto::FillResponse};
 /// What Kubernetes takes to stop one pod and to start the next, if they themselves take no time.
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Each fill comes with what its source was last measured to hold.
-pub fn of(fills: &[(&FillResponse, Option<Bytes>)]) -> MoveProgress {
+/// Each fill comes with an estimate of what its source holds.
+pub fn of(fills: &[(&FillResponse, Bytes)]) -> MoveProgress {
     let (mut done, mut total, mut rate, mut pass) = (0u64, 0u64, 0u64, u32::MAX);
     for (fill, content) in fills {
         let is_at_end = !fill.is_running && fill.passes > 0;
         done = done.saturating_add(fill.done_bytes);
-        let content = if is_at_end { 0 } else { content.unwrap_or_default().0 };
+        let content = if is_at_end { 0 } else { content.0 };
         total = total.saturating_add(content.max(fill.done_bytes));
         if fill.is_running {
             rate = rate.saturating_add(fill.done_bytes.saturating_mul(1000) / fill.elapsed_millis.max(1));
@@ -35,7 +35,7 @@ pub fn of(fills: &[(&FillResponse, Option<Bytes>)]) -> MoveProgress {
 }
 
 /// The last pass is taken to be as long as the latest. Returns `None` until each copy has caught up.
-pub fn expected_pause(fills: &[(&FillResponse, Option<Bytes>)]) -> Option<Duration> {
+pub fn expected_pause(fills: &[(&FillResponse, Bytes)]) -> Option<Duration> {
     let longest =
         fills.iter().try_fold(0, |longest, (fill, _)| fill.has_converged.then(|| fill.pass_millis.max(longest)))?;
     Some(LEAST_PAUSE + Duration::from_secs(longest.div_ceil(1000)))
@@ -48,18 +48,18 @@ mod tests {
     #[test]
     fn a_pass_is_never_complete_before_it_has_ended() {
         let running = FillResponse { is_running: true, done_bytes: 300, elapsed_millis: 3000, ..Default::default() };
-        let progress = of(&[(&running, Some(Bytes(1000)))]);
+        let progress = of(&[(&running, Bytes(1000))]);
         assert_eq!(
             (progress.pass, progress.percent, progress.bytes_per_second, progress.seconds_left),
             (1, 30, 100, Some(7))
         );
-        assert_eq!(of(&[(&running, Some(Bytes(100)))]).percent, 99);
-        assert_eq!(of(&[(&running, None)]).seconds_left, None);
+        assert_eq!(of(&[(&running, Bytes(100))]).percent, 99);
+        assert_eq!(of(&[(&running, Bytes::ZERO)]).seconds_left, None);
 
         let ended =
             FillResponse { passes: 2, has_converged: true, pass_millis: 1200, done_bytes: 5, ..Default::default() };
-        assert_eq!(of(&[(&ended, Some(Bytes(1000)))]).percent, 100);
-        assert_eq!(expected_pause(&[(&ended, None)]), Some(Duration::from_secs(3)));
-        assert_eq!(expected_pause(&[(&ended, None), (&running, None)]), None);
+        assert_eq!(of(&[(&ended, Bytes(1000))]).percent, 100);
+        assert_eq!(expected_pause(&[(&ended, Bytes::ZERO)]), Some(Duration::from_secs(3)));
+        assert_eq!(expected_pause(&[(&ended, Bytes::ZERO), (&running, Bytes::ZERO)]), None);
     }
 }

@@ -25,6 +25,8 @@ pub fn of(the_move: &Move) -> Option<Stage> {
         MovePhase::Pending if the_move.deleting => may_go,
         MovePhase::Pending if the_move.pin.is_none() || !the_move.has_finalizer() => Some(Stage::Pin),
         MovePhase::Pending => Some(Stage::Plan),
+        // `kubectl replace` removes the finalizer.
+        _ if !the_move.has_finalizer() && !the_move.deleting => Some(Stage::Pin),
         MovePhase::Copying => Some(Stage::Copy),
         MovePhase::CuttingOver if the_move.decision().is_none() => Some(Stage::CutOver),
         MovePhase::CuttingOver => Some(Stage::Finish),

@@ -30,6 +30,8 @@ pub struct Report {
     pub volume: MovedVolume,
     /// What the source holds, if its agent has measured that.
     pub content: Option<Bytes>,
+    /// What is reserved for its copy.
+    pub room: Bytes,
     pub result: Result<proto::FillResponse, Failure>,
 }
 
@@ -107,6 +109,10 @@ impl Transfer {
         })
     }
 
+    pub fn room(&self) -> Bytes {
+        Bytes(self.fill.room_bytes)
+    }
+
     pub fn after_exporting(
         &self,
         export: proto::ExportResponse,
@@ -123,6 +129,12 @@ impl Transfer {
 }
 
 impl Report {
+    /// The volume's size stands in for a measurement that is missing, or that the pass has proved wrong.
+    pub(super) fn estimated_content(&self) -> Bytes {
+        let done = self.result.as_ref().map_or(0, |fill| fill.done_bytes);
+        self.content.filter(|content| content.percent(110).0 >= done).unwrap_or(self.room)
+    }
+
     /// Why the destination cannot take the copy, if that is the problem.
     pub(super) fn refusal(&self) -> Option<&str> {
         use crate::errors::AgentErrorKind::{NoSpace, OperationFailed};

@@ -42,7 +42,8 @@ pub fn agent_down(state: &mut ClusterState, node: &str, mut why: String) {
 pub fn agent_absent(state: &mut ClusterState, node: &str) {
     if state.nodes.contains_key(node) {
         agent_down(state, node, NO_AGENT.into());
-    } else {
+    } else if state.agents.by_node.contains_key(node) {
+        // This queues the node's agent again, so it must happen only once.
         connected_inventory(state, node, proto::Info::default());
         state.agents.by_node.remove(node);
     }
@@ -132,4 +133,20 @@ fn pools_changed(state: &mut ClusterState, node: &str, old: &[proto::Pool]) {
     requeue::node(state, &node);
     state.requeue.agents.push(node);
     state.requeue.lost_volumes = true;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn forgetting_the_agent_of_a_deleted_node_comes_to_an_end() {
+        let mut state = ClusterState::default();
+        connected_inventory(&mut state, "gone", proto::Info::default());
+        agent_absent(&mut state, "gone");
+        assert!(state.agents.get("gone").is_none());
+        state.requeue.agents.clear();
+        agent_absent(&mut state, "gone");
+        assert_eq!(state.requeue.agents, [""; 0]);
+    }
 }
