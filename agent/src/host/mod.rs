@@ -74,7 +74,11 @@ impl Host {
             let parts: Vec<_> = backing_file.split(|&byte| byte == b'/').collect();
             // This volume no longer has `data`, so that is the path of a volume of the same ID in another pool.
             let is_in_other_pool = parts.windows(3).any(|three| three == [b"volumes", volume_id, b"data"]);
-            if parts.contains(&volume_id) && !is_in_other_pool {
+            // The kubelet's loop device for a raw volume is on a device node, which may be that of a move's later copy.
+            let is_on_device = parts
+                .windows(3)
+                .any(|three| three == [b"kubernetes.io~local-volume", &b"volumeDevices"[..], volume_id]);
+            if parts.contains(&volume_id) && !is_in_other_pool && !is_on_device {
                 return Ok(Some(format!("the loop device /dev/{}", device.file_name().display())));
             }
         }

@@ -24,10 +24,11 @@ fn a_move_that_is_deleted_or_times_out_leaves_the_volume_where_it_was() {
         assert!(fixture.await_bound("data").is_intact());
     };
 
-    let pending = Move::start(&fixture, "data", json!({"node": "node-2", "pool": "/mnt/absent"}));
-    pending.await_waiting("NoDestination", "/mnt/absent");
-    pending.cancel();
+    Move::start(&fixture, "data", json!({"node": "node-2", "pool": "/mnt/absent"})).await_failure("/mnt/absent");
     Move::held(&fixture, "data", to("node-2"));
+    let pending = Move::start(&fixture, "data", to("node-3"));
+    pending.await_waiting("Queued", "has the claim data");
+    pending.cancel();
     expect(&format!("move -n {} data --cancel", fixture.name), 0, "cancelled");
     assert_stays();
     assert_eq!(get(&pv.url())["metadata"]["uid"], pv.uid());

@@ -130,6 +130,29 @@ fn a_pods_volumes_of_every_layout_arrive_together_and_their_sources_are_wiped() 
 }
 
 #[test]
+fn images_change_disks_within_their_node_and_the_old_ones_go_while_the_pod_runs() {
+    let (_slot, fixture) = shared_fixture("same-node");
+    let [old, new] = ["old", "new"].map(|pool| format!("{}-{pool}", fixture.pool()));
+    fixture.storage(3, json!({"localPath": [old], "volumes": {"layout": "Image"}}));
+    let pvs = [("formatted", "Filesystem"), ("raw", "Block")].map(|(name, mode)| {
+        let claim = sized_claim("node-1", name, &fixture.name, "16Mi");
+        fixture.add_claim(merged(claim, json!({"spec": {"volumeMode": mode}})));
+        fixture.await_bound(name)
+    });
+    let writer = Writer::start(&fixture, "db", "node-1", &["formatted", "raw"]);
+    patch(&fixture.storage_url(), json!({"spec": {"localPath": [old, new]}}));
+
+    Move::start(&fixture, "raw", json!({"node": "node-1", "pool": new})).await_success();
+    writer.await_writing_on("node-1");
+    pvs.iter().for_each(|pv| await_copies(pv, &["node-1 COMMITTED"]));
+    assert_eq!([old, new].map(|pool| fixture.volumes_in("node-1", &pool).len()), [0, 2]);
+
+    writer.stop();
+    delete(&fixture.url("persistentvolumeclaims"));
+    pvs.iter().for_each(|pv| await_gone(&pv.url()));
+}
+
+#[test]
 fn imported_volumes_become_berths_own_and_their_old_folders_go() {
     let (_slot, fixture): (_, Fixture) = shared_fixture("imported");
     fixture.storage(3, json!({}));

@@ -1,9 +1,10 @@
 //! Pinning a move, and adding and removing its finalizer.
 
-use std::time::Duration;
-
 use berth_core::{
-    decide::migrate::pin::{self, Step},
+    decide::migrate::{
+        pin::{self, Step},
+        plan,
+    },
     objects::Move,
 };
 
@@ -14,13 +15,13 @@ use crate::{
     durable_step::DurableStep,
 };
 
-const LOOK_FOR_CLAIM_EVERY: Duration = Duration::from_secs(1);
-
 pub async fn apply(context: &Context, the_move: &Move) -> Result<Outcome, Error> {
     let step = pin::decide(&context.state.read(), the_move, context.clock.timestamp());
     match step {
         Step::Patch(patch) => patch_move(context, DurableStep::PinMove, the_move, patch).await,
-        Step::Update(update) => update_status(context, update, LOOK_FOR_CLAIM_EVERY).await,
+        Step::Update(update) => {
+            update_status(context, update, plan::time_until_next_try(the_move, context.clock.timestamp())).await
+        }
     }
 }
 

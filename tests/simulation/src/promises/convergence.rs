@@ -71,7 +71,8 @@ impl FinalState<'_> {
             |prefix| admin_requests(&node_object, prefix).any(|(volume, value)| volume == id && value.ends_with(owner));
         // A volume reports one wait at a time. Its claim's comes first, and `check_pv` looks for that.
         if asks(ADOPT_PREFIX) && !pv.as_ref().is_some_and(|pv| pv.uid() == owner && self.awaits_expansion(pv)) {
-            return self.require_event(&[node.name], &format!("cannot adopt {id}"), &format!("the adoption of {id}"));
+            let nodes = Vec::from_iter(self.nodes.iter().map(|node| node.name));
+            return self.require_event(&nodes, &format!("cannot adopt {id}"), &format!("the adoption of {id}"));
         }
         if pv.is_some() {
             return Ok(());

@@ -44,7 +44,7 @@ pub struct Plan {
 /// Each try lists the namespace's pods, so a move that has waited for long tries less often. The end of another move
 /// wakes it at once.
 pub fn time_until_next_try(the_move: &Move, now: Timestamp) -> Duration {
-    (age(the_move.created, now) / 10).clamp(Duration::from_secs(5), Duration::from_secs(60))
+    (age(the_move.created, now) / 4).clamp(Duration::from_secs(1), Duration::from_secs(60))
 }
 
 /// Why the move cannot begin, as far as that shows without reading its pods.
