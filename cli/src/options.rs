@@ -198,10 +198,10 @@ pub struct MoveSettings {
     #[arg(long)]
     pub hold: bool,
     /// The most to copy each second while the pods run, such as 200Mi [default: no limit]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bandwidth_limit)]
     pub bandwidth_limit: Option<Bytes>,
     /// How long the cutover may take before the source is put back [default: 5m]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_cutover_timeout)]
     pub cutover_timeout: Option<Duration>,
     /// How long the old copy is kept [default: 1h]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
@@ -211,11 +211,29 @@ pub struct MoveSettings {
     pub no_wait: bool,
 }
 
+fn parse_bandwidth_limit(text: &str) -> anyhow::Result<Bytes> {
+    let limit: Bytes = text.parse()?;
+    anyhow::ensure!((64 << 10..1 << 50).contains(&limit.0), "it must be from 64Ki to below 1Pi, such as 200Mi");
+    Ok(limit)
+}
+
+fn parse_cutover_timeout(text: &str) -> anyhow::Result<Duration> {
+    let timeout = humantime::parse_duration(text)?;
+    anyhow::ensure!(timeout.as_secs() >= 5, "it must be at least 5s");
+    Ok(timeout)
+}
+
 #[derive(Args)]
 pub struct DrainOptions {
     pub node: String,
     /// Only this pool or device, by its ID or path
     pub disk: Option<String>,
+    /// Let the moves that are held cut over
+    #[arg(long, conflicts_with = "hold")]
+    pub cutover: bool,
+    /// Cancel the moves that are under way. The storage stays cordoned
+    #[arg(long, conflicts_with_all = ["hold", "cutover"])]
+    pub cancel: bool,
     #[command(flatten)]
     pub settings: MoveSettings,
     #[command(flatten)]

@@ -23,6 +23,8 @@ pub struct AttachedDevice {
     pub name: String,
     pub number: DeviceNumber,
     pub size: Bytes,
+    /// 0 if it could not be read.
+    pub sector_bytes: u32,
     /// Whether it was blank, and no PersistentVolume named it.
     pub is_free: bool,
     /// The PersistentVolumes of this node that name it.
@@ -43,6 +45,7 @@ impl AttachedDevice {
     /// A device about which nothing has been decided yet.
     pub fn new(id: PoolId, identifiers: Identifiers, name: String, number: DeviceNumber, size: Bytes) -> Self {
         Self {
+            sector_bytes: super::sysfs::sector_bytes(&name).unwrap_or(0),
             id,
             identifiers,
             name,

@@ -80,6 +80,7 @@ fn describe_pool(state: &State, pool: &Pool) -> proto::Pool {
             identifiers: device.identifiers.clone(),
             name: device.name.clone(),
             size_bytes: device.size.0,
+            sector_bytes: device.sector_bytes,
             available_bytes: accounting::available(state, pool).0,
             enrol_token: device.enrol_token.clone().unwrap_or_default(),
             adopt_token: device.adopt_token.clone().unwrap_or_default(),

@@ -74,10 +74,16 @@ impl LoopDevices {
                 self.attached.lock().remove(&(id.clone(), index));
                 continue;
             }
-            let device = self.device_named(&name)?;
-            let backing = device.open(&self.dev, Access::Read)?.loop_backing()?;
-            if (backing.filesystem, backing.inode) == (file.dev(), file.ino()) {
-                return Ok(Some(device));
+            let attached = self
+                .device_named(&name)
+                .and_then(|device| Ok((device.open(&self.dev, Access::Read)?.loop_backing()?, device)));
+            match attached {
+                Ok((backing, device)) if (backing.filesystem, backing.inode) == (file.dev(), file.ino()) => {
+                    return Ok(Some(device));
+                }
+                // The kernel finishes a detach once the last opener has gone, which can be just now.
+                Err(error) if error.raw_os_error() != Some(libc::ENXIO) => return Err(error),
+                _ => {}
             }
         }
         Ok(None)

@@ -1,9 +1,12 @@
 //! `drain`: cordon a node's storage or one disk, move its volumes away, and say whether it can be removed.
 
-use std::collections::{BTreeMap, btree_map::Entry};
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    path::Path,
+};
 
 use anyhow::{anyhow, ensure};
-use berth_api::{ClaimName, LocalVolumeMoveSpec, MoveWaitReason, names};
+use berth_api::{ClaimName, CutoverMode, Direction, LocalVolumeMove, LocalVolumeMoveSpec, MoveWaitReason, names};
 use berth_core::{
     decide::{
         discard,
@@ -12,8 +15,14 @@ use berth_core::{
     objects::{LivePod, Move},
     state::update,
 };
-use berth_shared::{ids::VolumeId, proto::Pool};
+use berth_shared::{
+    ids::VolumeId,
+    proto::{Change, Pool},
+};
 use serde::Serialize;
+use serde_json::json;
+
+use super::move_volume;
 
 use crate::{
     clients::{agent::pools_and_devices, kubernetes::Cluster, node_annotations},
@@ -82,6 +91,14 @@ pub async fn run(cluster: &Cluster, options: &DrainOptions) -> anyhow::Result<Ou
     let mut view = ClusterView::load_with_pods(cluster, &NodeFilter::ALL).await?;
     let pools = find_pools(&view, options)?;
     let DrainPlan { rows, to_create, mut under_way } = plan_drain(cluster, &mut view, &pools, options).await?;
+    if options.cancel {
+        // A queued move would take the place of one that is cancelled before it.
+        under_way.sort_by_key(Move::is_active);
+        for found in under_way.iter().filter(|found| found.decision() != Some(Direction::Forward)) {
+            move_volume::cancel(cluster, found, options.change, &options.settings).await?;
+        }
+        return Ok(Outcome::Success);
+    }
     if !output::is_json_or_yaml(format) {
         output::print_table(format, &rows)?;
     }
@@ -100,6 +117,11 @@ pub async fn run(cluster: &Cluster, options: &DrainOptions) -> anyhow::Result<Ou
     }
 
     cordon(cluster, &view, &options.node, &pools).await?;
+    for held in under_way.iter_mut().filter(|found| options.cutover && found.spec.cutover == CutoverMode::Manual) {
+        held.spec.cutover = CutoverMode::Auto;
+        let change = json!({"metadata": {"uid": held.uid}, "spec": {"cutover": CutoverMode::Auto}});
+        cluster.patch::<LocalVolumeMove>(&held.name, change).await?;
+    }
     for spec in to_create {
         under_way.push(request::create(cluster, spec).await?);
     }
@@ -143,7 +165,7 @@ fn report(cluster: &Cluster, options: &DrainOptions, left: &[PlanRow]) -> anyhow
     })
 }
 
-/// The node's pools and devices, or the one that is named.
+/// The node's pools and devices, or all on the disk that is named: by a pool's path or ID, or by its mount point.
 fn find_pools(view: &ClusterView, DrainOptions { node, disk, .. }: &DrainOptions) -> anyhow::Result<Vec<Pool>> {
     let state = &view.state;
     ensure!(state.nodes.contains_key(node) || state.pvs.on_node(node).next().is_some(), "there is no node {node}");
@@ -151,10 +173,15 @@ fn find_pools(view: &ClusterView, DrainOptions { node, disk, .. }: &DrainOptions
         .agents
         .connected(node)
         .map_err(|why| anyhow!("node {node}: {why}. If it is dead for good, see kubectl berth forget"))?;
-    let is_named =
-        |pool: &&Pool| disk.as_ref().is_none_or(|disk| pool.id == *disk || pool.path == disk.trim_end_matches('/'));
-    let pools: Vec<_> = state.agents.pools_of(node).iter().filter(is_named).cloned().collect();
+    let is_unmatched_glob = |pool: &Pool| pool.id.is_empty() && pool.path.contains(['*', '?', '[']);
+    let mut pools: Vec<_> =
+        state.agents.pools_of(node).iter().filter(|pool| !is_unmatched_glob(pool)).cloned().collect();
     if let Some(disk) = disk {
+        let is_named = |pool: &Pool| pool.id == *disk || Path::new(&pool.path).starts_with(disk) && !disk.is_empty();
+        let disk_id = |pool: &Pool| pool.space().map_or(pool.path.clone(), |space| space.id.to_owned());
+        let disks = BTreeSet::from_iter(pools.iter().filter(|pool| is_named(pool)).map(disk_id));
+        ensure!(disks.len() < 2, "{disk} has pools on several disks: name one of those pools");
+        pools.retain(|pool| disks.contains(&disk_id(pool)));
         ensure!(!pools.is_empty(), "node {node} has no {disk}: see kubectl berth pools, and devices");
     }
     Ok(pools)
@@ -191,6 +218,15 @@ async fn plan_drain(
         cordoned.cordoned_pools.extend(pools.iter().map(cordon_entry).cloned());
         update::node(&mut view.state, node.clone(), Some(cordoned));
     }
+    // A dry run must not count on the drained pools either.
+    let reported = view.state.agents.pools_of(node);
+    let is_drained = |pool: &Pool| pools.iter().any(|drained| drained.path == pool.path);
+    let as_cordoned = (0..)
+        .zip(reported)
+        .filter(|(_, pool)| is_drained(pool))
+        .map(|(index, pool)| (index, Pool { cordoned: true, offered: false, ..pool.clone() }));
+    let change = Change { pools: as_cordoned.collect(), pool_count: reported.len().try_into()?, ..Default::default() };
+    update::inventory_change(&mut view.state, node, change);
     let mut volumes = VolumeRow::all(view);
     volumes
         .retain(|row| row.node == *node && (options.disk.is_none() || pools.iter().any(|pool| pool.id == row.pool_id)));
@@ -292,6 +328,7 @@ fn without_claim(view: &ClusterView, volume: &VolumeRow, id: &VolumeId) -> (Acti
         VolumeState::Sealed if problem.is_empty() => {
             stays("an old copy, whose newer one cannot be reached: see kubectl berth status")
         }
+        VolumeState::Orphan if !problem.is_empty() => stays(problem),
         VolumeState::Orphan => {
             stays(&format!("{name} has no PersistentVolume: adopt it and run this command again, or purge it"))
         }

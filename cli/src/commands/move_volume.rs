@@ -13,7 +13,7 @@ use crate::{
     clients::kubernetes::Cluster,
     confirm,
     moves::{follow, request},
-    options::{MoveOptions, NodeFilter},
+    options::{ChangeOptions, MoveOptions, MoveSettings, NodeFilter},
     outcome::Outcome,
     output,
     rows::volume_move::MoveRow,
@@ -21,11 +21,11 @@ use crate::{
 };
 
 pub async fn run(cluster: &Cluster, options: &MoveOptions) -> anyhow::Result<Outcome> {
-    let claim =
-        ClaimName { namespace: cluster.namespace().into(), name: options.claim.trim_start_matches("pvc/").into() };
+    let name = options.claim.trim_start_matches("pvc/").trim_start_matches("persistentvolumeclaim/");
+    let claim = ClaimName { namespace: cluster.namespace().into(), name: name.into() };
     let view = ClusterView::load_with_pods(cluster, &NodeFilter::ALL).await?;
     let the_move = match request::unfinished(&view, &claim) {
-        Some(found) if options.cancel => return cancel(cluster, found, options).await,
+        Some(found) if options.cancel => return cancel(cluster, found, options.change, &options.settings).await,
         Some(found) => change(cluster, found, options).await?,
         None if options.cancel || options.cutover => {
             bail!("the claim {} has no move under way: see kubectl berth moves", claim.name)
@@ -82,6 +82,7 @@ async fn start(
         output::print_note(cluster.options.output, line)?;
     }
     if !confirm::ask(options.change, "Move?")? {
+        output::print_if_json_or_yaml(cluster.options.output, &json!({"items": plan.volumes}))?;
         return Ok(None);
     }
     let created = request::create(cluster, spec).await?;
@@ -113,6 +114,7 @@ fn describe(view: &ClusterView, plan: &Plan, spec: &berth_api::LocalVolumeMoveSp
         ),
         (pods, CutoverMode::Manual) => format!("The copy is kept fresh until you give --cutover. Berth then evicts {pods}."),
     });
+    lines.extend(plan.warning.iter().map(|warning| format!("{warning}.")));
     lines.push(format!("The old copy is kept for {}.", spec.keep_source_for));
     lines
 }
@@ -160,14 +162,19 @@ async fn change(cluster: &Cluster, found: &Move, options: &MoveOptions) -> anyho
     Ok(Some(Move { spec, ..found.clone() }))
 }
 
-async fn cancel(cluster: &Cluster, found: &Move, options: &MoveOptions) -> anyhow::Result<Outcome> {
+pub async fn cancel(
+    cluster: &Cluster,
+    found: &Move,
+    change: ChangeOptions,
+    settings: &MoveSettings,
+) -> anyhow::Result<Outcome> {
     let name = &found.name;
     ensure!(
         found.decision() != Some(Direction::Forward),
         "it is too late: the move {name} has cut over. Move the claim back once it has ended"
     );
     output::print_note(cluster.options.output, format!("The move {name} is cancelled, and its copy is wiped."))?;
-    if !confirm::unless_dry_run(options.change) {
+    if !confirm::unless_dry_run(change) {
         return Ok(Outcome::Success);
     }
     let api = cluster.api::<LocalVolumeMove>();
@@ -179,7 +186,7 @@ async fn cancel(cluster: &Cluster, found: &Move, options: &MoveOptions) -> anyho
         as_deleted.is_none_or(|the_move| the_move.decision() != Some(Direction::Forward)),
         "it was too late: the move {name} had just cut over, so the volume is at its destination"
     );
-    if !options.settings.no_wait {
+    if !settings.no_wait {
         cluster.wait_until("the source is back in use", async || Ok(api.get_opt(name).await?.is_none())).await?;
     }
     Ok(Outcome::Success)

@@ -276,7 +276,9 @@ fn check_reported_volumes(view: &ClusterView, checks: &mut Vec<CheckRow>) {
         }
     }
     for orphan in VolumeRow::all(view).iter().filter(|row| row.is_orphan()) {
-        let message = "it holds data and has no PersistentVolume: run kubectl berth adopt or purge on it";
+        let what =
+            if orphan.problem.is_empty() { "it holds data and has no PersistentVolume" } else { &orphan.problem };
+        let message = format!("{what}: run kubectl berth adopt or purge on it");
         checks.push(CheckRow::note("Orphan", format!("{}:{}", orphan.node, orphan.id), message));
     }
 }

@@ -23,6 +23,7 @@ pub async fn follow(cluster: &Cluster, mut moves: Vec<Move>) -> anyhow::Result<V
     let mut screen = Screen::new(cluster.options.output);
     let mut last_progress = Instant::now();
     let mut last_answer = Instant::now();
+    let mut are_all_held = false;
     loop {
         match cluster.list_map::<LocalVolumeMove, _>(ListParams::default(), Move::from_decoded).await {
             Ok(all) => {
@@ -34,6 +35,11 @@ pub async fn follow(cluster: &Cluster, mut moves: Vec<Move>) -> anyhow::Result<V
                 }
                 let gets_on = |found: &Move| found.is_active() && found.status.waits_for().is_none();
                 let is_queued = |own: &Move| own.status.waits_for() == Some(MoveWaitReason::Queued);
+                // The moves that are held keep their places, so those behind them cannot begin.
+                let under_way = || all.values().filter(|found| found.is_active());
+                are_all_held = moves.iter().any(is_held)
+                    && under_way().all(is_held)
+                    && moves.iter().all(|own| own.status.phase.is_final() || is_held(own) || is_queued(own));
                 if moves.iter().any(gets_on) || moves.iter().any(is_queued) && all.values().any(gets_on) {
                     last_progress = Instant::now();
                 }
@@ -44,6 +50,7 @@ pub async fn follow(cluster: &Cluster, mut moves: Vec<Move>) -> anyhow::Result<V
             Err(_) => {}
         }
         if moves.iter().all(|own| own.status.phase.is_final() || is_held(own))
+            || are_all_held
             || last_progress.elapsed() > cluster.options.timeout
         {
             screen.clear();

@@ -3,10 +3,15 @@
 use std::collections::HashMap;
 
 use berth_core::{
+    decide::health,
+    events::Reason,
     objects::{AgentVolume, Phase, Pv},
     state::loss,
 };
-use berth_shared::proto::{self, Volume};
+use berth_shared::{
+    ids::VolumeId,
+    proto::{self, Volume},
+};
 use serde::Serialize;
 
 use crate::{
@@ -99,7 +104,11 @@ impl VolumeRow {
     fn from_agent(view: &ClusterView, node: &str, volume: &Volume) -> Self {
         let is_this_one =
             |other: &AgentVolume| other.location.node == node && other.location.pool.as_str() == volume.pool_id;
-        let is_orphan = volume.id.parse().is_ok_and(|id| view.state.orphaned_volumes(&id).any(is_this_one));
+        let id: Option<VolumeId> = volume.id.parse().ok();
+        let orphan = id.as_ref().and_then(|id| view.state.orphaned_volumes(id).find(|other| is_this_one(other)));
+        let is_orphan = orphan.is_some();
+        let warning =
+            id.as_ref().zip(orphan).and_then(|(id, orphan)| health::explain_newer_orphan(&view.state, id, orphan));
         let claim = volume.claim.clone().unwrap_or_default();
         Self {
             name: volume.id.clone(),
@@ -124,7 +133,7 @@ impl VolumeRow {
             layout: format!("{:?}", volume.layout()),
             pool_id: volume.pool_id.clone(),
             path: volume.path.clone(),
-            problem: volume.problem.clone(),
+            problem: warning.map_or_else(|| volume.problem.clone(), Into::into),
             token: volume.token().into(),
             block: volume.block,
             generation: volume.generation,
@@ -149,7 +158,10 @@ impl VolumeRow {
             state: state_of_pv(view, pv, reported.state),
             size_bytes: pv.size.0,
             layout: pv.layout.map(|layout| layout.to_string()).unwrap_or_default(),
-            problem: view.why_waiting(&pv.id).map_or(reported.problem, |event| event.message),
+            problem: view
+                .why_waiting(&pv.id)
+                .filter(|event| event.reason != Reason::VolumeOrphaned)
+                .map_or(reported.problem, |event| event.message),
             block: pv.block,
             ..reported
         }

@@ -57,8 +57,8 @@ fn a_mounted_image_arrives_whole_and_stays_preallocated() {
     );
     assert!(destination.path("disk/volumes/pvc-a/data/image").metadata().unwrap().blocks() * 512 >= 32 * MIB);
     destination.unmount("pod");
-    source.wipe(&the_move.volume);
-    assert_eq!(source.sh("losetup --list | grep -F \"$PWD/disk\" || true"), "");
+    await_phase(&mut source.clean(&the_move.volume).unwrap(), CleanPhase::Done);
+    assert_eq!(source.sh("ls disk/volumes; losetup --list | grep -F \"$PWD/disk\" || true"), "");
 }
 
 #[test]
@@ -71,10 +71,8 @@ fn an_image_changes_disks_on_its_node_and_its_link_follows() {
     let expected = checksum(&node, path, 8);
     the_move.prepare(&node, &node).unwrap();
     assert_eq!(the_move.cut_over(&node, &node).path, *path);
-    node.wipe(&Volume {
-        path: node.path(&format!("{}/volumes/pvc-a/data", pools[0].path)).display().to_string(),
-        ..the_move.volume.clone()
-    });
+    await_phase(&mut node.clean(&the_move.volume).unwrap(), CleanPhase::Done);
+    assert_eq!(node.sh("ls old/volumes"), "");
     until("it has its link", || Path::new(path).exists(), |exists| *exists);
     assert_eq!(checksum(&node, path, 8), expected);
     assert!(

@@ -1,6 +1,6 @@
 //! Either node loses power at each of its agent's crash points in a move, forward and back.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use berth_shared::proto::{clean_request::Condition, *};
 use support::{
@@ -21,7 +21,9 @@ struct Side {
     node: TestNode,
     device: Option<LoopDevice>,
     config: ConfigureRequest,
-    has_crashed: bool,
+    crashes: usize,
+    /// If present, the agent dies at each point that this file does not list yet.
+    passed_points: Option<String>,
 }
 
 impl Side {
@@ -40,15 +42,18 @@ impl Side {
             config.pools = vec![PoolSpec { layout: layout.into(), ..pool_spec(&node.path("disk")) }];
         }
         node.restart();
-        Self { node, device, config, has_crashed: false }
+        Self { node, device, config, crashes: 0, passed_points: None }
     }
 
     /// Starts a dead agent again, and configures it.
     fn revive(&mut self) -> Option<Info> {
         if self.node.has_crashed() {
-            self.has_crashed = true;
+            self.crashes += 1;
             cut_power(&mut self.node);
-            self.node.restart();
+            match &self.passed_points {
+                Some(file) => self.node.start_with_crash_point(file),
+                None => self.node.restart(),
+            }
         }
         block_on(self.node.client().configure(self.config.clone())).ok()?;
         block_on(self.node.client().get_info(GetInfoRequest::default())).ok().map(|info| info.into_inner())
@@ -68,6 +73,7 @@ impl Side {
 
 /// Makes a step until it succeeds. At no time may both copies have a path.
 fn retry(sides: &mut [Side; 2], mut step: impl FnMut(&TestNode, &TestNode, &[Info; 2]) -> bool) {
+    sides.iter().flat_map(|side| &side.passed_points).for_each(|file| fs::write(file, "").unwrap());
     eventually("the step succeeds", || {
         let [Some(source), Some(destination)] = sides.each_mut().map(Side::revive) else { return false };
         let paths = source.volumes.iter().chain(&destination.volumes).filter(|volume| Path::new(&volume.path).exists());
@@ -87,8 +93,8 @@ fn wipe(sides: &mut [Side; 2], side: usize, owner: &str) {
     });
 }
 
-/// Returns whether the side's agent reached its crash point.
-fn run_move(sides: &mut [Side; 2], (victim, point): (usize, usize), goes_forward: bool) -> bool {
+/// `arm` runs before the move, to set the crash points. Returns how often each agent has died.
+fn run_move(sides: &mut [Side; 2], goes_forward: bool, arm: impl FnOnce(&mut [Side; 2])) -> [usize; 2] {
     let [from, to] = sides.each_mut().map(Side::free_pool);
     let is_raw = matches!(from.layout(), Layout::Image | Layout::Device);
     let source = &sides[0].node;
@@ -102,8 +108,8 @@ fn run_move(sides: &mut [Side; 2], (victim, point): (usize, usize), goes_forward
         file(&the_move.volume)
     ));
     let expected = checksum(source, &the_move.volume);
-    sides[victim].has_crashed = false;
-    sides[victim].node.start_with_crash_point(point);
+    sides.iter_mut().for_each(|side| side.crashes = 0);
+    arm(sides);
 
     retry(sides, |source, destination, _| the_move.prepare(source, destination).is_ok());
     retry(sides, |source, destination, _| {
@@ -125,7 +131,11 @@ fn run_move(sides: &mut [Side; 2], (victim, point): (usize, usize), goes_forward
     wipe(sides, loser, if goes_forward { "pv-a" } else { &the_move.uid });
 
     // What was acknowledged must be on the disk.
-    let has_crashed = sides[victim].has_crashed || sides[victim].node.has_crashed();
+    let crashes = sides.each_mut().map(|side| {
+        side.passed_points = None;
+        side.crashes + usize::from(side.node.has_crashed())
+    });
+    sides[loser].node.restart();
     cut_power(&mut sides[winner].node);
     sides[winner].node.restart();
     retry(sides, |source, destination, infos| {
@@ -144,32 +154,58 @@ fn run_move(sides: &mut [Side; 2], (victim, point): (usize, usize), goes_forward
         assert_eq!(side.node.sh("find .. -name 'pvc-*'"), "");
         assert!(side.device.iter().all(LoopDevice::is_zeroed));
     }
-    has_crashed
+    crashes
 }
 
-/// Each crash point is tried going forward. Those after the decision are tried going back too.
-fn cut_everywhere(layout: Layout) {
+fn start_sides(layout: Layout) -> [Side; 2] {
     let source = TestNode::start();
-    let mut sides = [start_peer(&source), source].map(|node| Side::new(node, layout));
-    for victim in 0..2 {
-        let forward = (1..).take_while(|point| run_move(&mut sides, (victim, *point), true)).count();
-        let back = (forward / 3..).take_while(|point| run_move(&mut sides, (victim, *point), false)).count();
-        println!("side {victim}: {forward} crash points forward, and {back} back");
-        assert!(forward > 8 && back > 4, "too few crash points: is this a release build?");
+    [start_peer(&source), source].map(|node| Side::new(node, layout))
+}
+
+/// In each step of one move, both nodes lose power at each crash point that has a name of its own.
+fn cut_in_every_step(layout: Layout) {
+    let mut sides = start_sides(layout);
+    for goes_forward in [true, false] {
+        let crashes = run_move(&mut sides, goes_forward, |sides| {
+            for side in sides {
+                let file = side.node.dir.path().join("passed").display().to_string();
+                side.node.start_with_crash_point(side.passed_points.insert(file));
+            }
+        });
+        println!("{layout:?}, forward: {goes_forward}, losses of power: {crashes:?}");
+        assert!(crashes.iter().all(|count| *count > 4), "too few crash points: is this a release build?");
     }
 }
 
 #[test]
-fn a_directory_moves_whole_through_a_loss_of_power_at_any_point() {
-    cut_everywhere(Layout::Directory);
+fn a_directory_moves_whole_through_a_loss_of_power_in_every_step() {
+    cut_in_every_step(Layout::Directory);
 }
 
 #[test]
-fn an_image_moves_whole_through_a_loss_of_power_at_any_point() {
-    cut_everywhere(Layout::Image);
+fn an_image_moves_whole_through_a_loss_of_power_in_every_step() {
+    cut_in_every_step(Layout::Image);
 }
 
 #[test]
-fn a_device_moves_whole_through_a_loss_of_power_at_any_point() {
-    cut_everywhere(Layout::Device);
+fn a_device_moves_whole_through_a_loss_of_power_in_every_step() {
+    cut_in_every_step(Layout::Device);
+}
+
+/// Each crash point gets a move of its own going forward. Those after the first third get one going back too.
+#[test]
+#[ignore = "it takes a quarter of an hour"]
+fn each_layout_moves_whole_through_one_loss_of_power_at_any_point() {
+    for layout in [Layout::Directory, Layout::Image, Layout::Device] {
+        let mut sides = start_sides(layout);
+        for victim in 0..2 {
+            let mut reaches = |point: usize, goes_forward| {
+                run_move(&mut sides, goes_forward, |sides| sides[victim].node.start_with_crash_point(point))[victim] > 0
+            };
+            let forward = (1..).take_while(|point| reaches(*point, true)).count();
+            let back = (forward / 3..).take_while(|point| reaches(*point, false)).count();
+            println!("{layout:?}, side {victim}: {forward} crash points forward, and {back} back");
+            assert!(forward > 8 && back > 4, "too few crash points: is this a release build?");
+        }
+    }
 }

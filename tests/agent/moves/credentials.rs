@@ -81,7 +81,7 @@ fn a_token_reads_nothing_once_its_move_has_ended_in_any_way() {
         |source, the_move| source.wipe(&the_move.volume),
     ];
     for end in ends {
-        let (mut source, destination, the_move) = directory_move("ext4", 64, 32);
+        let (mut source, destination, the_move) = directory_move("ext4", 128, 32);
         source.sh(&format!("head -c 30M /dev/urandom >{}/file", the_move.volume.path));
         // An agent with no token out takes no connection at all.
         let neighbour = source.volume(&source.info().pools[0], "neighbour");

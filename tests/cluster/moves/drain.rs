@@ -3,15 +3,16 @@
 use serde_json::json;
 use support::{
     cluster::{
-        api::{BERTH_PODS, annotate, await_gone, delete, get, node_url},
+        api::{BERTH_PODS, annotate, await_gone, delete, get, list, node_url, patch},
+        disk::Disk,
         fixture::Fixture,
         moves::MOVES,
         nodes::{harness, kubectl, on_node},
         objects,
-        plugin::expect,
+        plugin::{expect, items},
         writer::Writer,
     },
-    wait::until,
+    wait::{eventually, until},
 };
 
 #[test]
@@ -19,25 +20,37 @@ fn a_disks_volumes_go_to_another_disk_of_its_node() {
     let fixture = Fixture::exclusive("drain-disk");
     fixture.finally(|| delete(MOVES));
     fixture.finally(|| annotate(&node_url("node-1"), "cordon", None));
-    let pools = ["a", "b"].map(|pool| format!("{}/{pool}", fixture.disk()));
-    fixture.storage_on_disks(&[32, 32], json!({"localPath": pools}));
-    let (pv, writer) = super::writer_on_first_node(&fixture);
-    let old = pv.annotation("pool-path");
+    let [old, new] = ["old", "new"].map(|disk| format!("{}-{disk}", fixture.disk()));
+    Disk::new(&fixture, "old", 64).mount("node-1", &old);
+    Disk::new(&fixture, "new", 32).mount("node-1", &new);
+    let [first, second, other] = [format!("{old}/a"), format!("{old}/b"), format!("{new}/a")];
+    fixture.storage(1, json!({"localPath": [first]}));
+    let (_, writer) = super::writer_on_first_node(&fixture);
+    patch(&fixture.storage_url(), json!({"spec": {"localPath": [second]}}));
+    fixture.await_status("the change is seen", |status| status["observedGeneration"] == 2);
+    let has_pool =
+        |path: &str| items("pools --node node-1").iter().any(|pool| pool["path"] == path && pool["state"] == "Ready");
+    eventually("the second pool is there", || has_pool(&second));
+    fixture.volume_on("node-1", "neighbour");
+    patch(&fixture.storage_url(), json!({"spec": {"localPath": [first, second, other]}}));
+    eventually("the other disk is there", || has_pool(&other));
 
-    expect(&format!("drain node-1 {old} --yes --keep-source-for 0s"), 0, "can be removed");
-    let moved = fixture.await_bound("data");
-    fixture.await_running("db-0");
+    // One pool stands for its whole disk.
+    expect(&format!("drain node-1 {first} --yes --keep-source-for 0s"), 0, "can be removed");
     writer.await_writing_on("node-1");
-    assert!(moved.annotation("pool-path") != old && moved.is_intact());
-    until("the old disk is empty", || fixture.volumes_in("node-1", &old), Vec::is_empty);
+    for moved in ["data", "neighbour"].map(|claim| fixture.await_bound(claim)) {
+        assert!(moved.annotation("pool-path") == other && moved.is_intact());
+    }
+    until("the old disk is empty", || on_node("node-1", &format!("find {old} -name 'pvc-*'")), String::is_empty);
     expect(&format!("drain node-1 {old} --yes"), 0, "has no volumes, and can be removed");
-    expect(&format!("move -n {} data --to node-1 --pool {old} --yes", fixture.name), 1, "cordoned");
+    expect(&format!("move -n {} data --to node-1 --pool {second} --yes", fixture.name), 1, "cordoned");
 }
 
 #[test]
 fn a_node_is_drained_before_or_after_its_pods_and_what_cannot_move_is_named() {
     let fixture = Fixture::exclusive("drain-node");
     fixture.finally(|| delete(MOVES));
+    delete(MOVES);
     let node = fixture.add_node();
     fixture.storage(4, json!({}));
     let claims = ["early", "late", "idle", "bare"];
@@ -53,7 +66,11 @@ fn a_node_is_drained_before_or_after_its_pods_and_what_cannot_move_is_named() {
     let words = format!("drain {node} --keep-source-for 0s");
     expect(&format!("{words} --dry-run"), 3, "nothing would create its pod bare");
     assert!(claims.iter().all(|claim| fixture.await_bound(claim).node() == node));
-    expect(&format!("{words} --yes"), 3, "cannot be removed yet");
+    expect(&format!("{words} --hold --yes"), 3, "is held: cut it over");
+    expect(&format!("{words} --cancel"), 0, "cancelled");
+    assert!(list(MOVES).is_empty() && claims.iter().all(|claim| fixture.await_bound(claim).node() == node));
+    expect(&format!("{words} --hold --yes"), 3, "cannot be removed yet");
+    expect(&format!("{words} --cutover --yes"), 3, "cannot be removed yet");
     early.await_writing_on(&fixture.await_bound("early").node());
     late.await_writing_on(&fixture.await_bound("late").node());
 

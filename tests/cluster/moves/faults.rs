@@ -3,8 +3,9 @@
 use serde_json::json;
 use support::{
     cluster::{
-        api::{BERTH_PODS, await_gone, delete, get},
+        api::{BERTH_PODS, await_event, await_gone, delete, get, patch},
         berth::{agent_pod, await_berth, leader, signal},
+        disk::{self, Disk},
         fixture::Fixture,
         moves::{Move, await_copies, shared_fixture},
         nodes::{harness, on_node},
@@ -53,7 +54,7 @@ fn a_move_resumes_after_the_agents_and_the_leader_die_and_the_link_is_cut() {
     kill_agents_and_leader();
 
     writer.refuse_to_stop();
-    support::cluster::api::patch(&the_move.url(), json!({"spec": {"bandwidthLimit": null}}));
+    patch(&the_move.url(), json!({"spec": {"bandwidthLimit": null}}));
     writer.await_eviction();
     await_berth();
     kill_agents_and_leader();
@@ -120,6 +121,30 @@ fn the_last_pass_waits_for_a_force_deleted_pod_that_still_writes() {
     the_move.await_success();
     writer.scale(1);
     writer.await_writing_on("node-2");
+}
+
+#[test]
+fn the_old_copy_stays_when_the_new_disk_is_lost_and_an_admin_can_go_back_to_it() {
+    let (_slot, fixture) = shared_fixture("go-back");
+    let [old, new] = ["old", "new"].map(|name| Disk::new(&fixture, name, 32));
+    old.mount("node-1", &fixture.disk());
+    new.mount("node-2", &fixture.disk());
+    fixture.storage(2, json!({"localPath": [fixture.disk()]}));
+    let pv = fixture.volume_on("node-1", "data");
+    let the_move = Move::start(&fixture, "data", json!({"keepSourceFor": "1h"}));
+    the_move.await_success();
+    disk::unmount("node-2", &fixture.disk());
+    await_event(&get(&fixture.claim_url("data")), "VolumeLost", "--node node-1");
+    patch(&the_move.url(), json!({"spec": {"keepSourceFor": "0s"}}));
+    fixture.provision_and_reclaim("node-1", "probe");
+
+    expect(&format!("adopt {} --node node-1", pv.name()), 1, "lacks all that was written");
+    expect(&format!("adopt {} --node node-1 --yes", pv.name()), 0, "The claim is bound");
+    assert!(pv.is_intact());
+    new.mount("node-2", &fixture.disk());
+    await_copies(&pv, &["node-1 COMMITTED", "node-2 COMMITTED"]);
+    expect(&format!("orphans -n {} -o wide", fixture.name), 0, "a newer copy");
+    expect(&format!("move -n {} data --dry-run", fixture.name), 1, "may have newer data");
 }
 
 #[test]

@@ -3,15 +3,15 @@
 use serde_json::{Value, json};
 use support::{
     cluster::{
-        api::{PVS, STORAGES, await_event, await_gone, delete, get, patch},
+        api::{PVS, STORAGES, await_event, await_gone, delete, get, patch, text},
         berth::await_leader_metric,
         disk::{self, Disk},
-        fixture::Fixture,
         moves::{Move, await_copies, shared_fixture},
         nodes::{DEVICE_NODE, harness, kubectl, on_node},
         objects::merged,
         plugin::{expect, items},
         provisioners::{add_foreign_pv, local_path_pv_fields},
+        raw_devices::RawDevices,
         writer::Writer,
     },
     loop_device::LoopDevice,
@@ -34,7 +34,7 @@ fn a_directory_moves_there_and_back_and_its_claim_and_pv_stay_what_they_were() {
     expect(&format!("{words} --dry-run"), 0, "evicts db-0");
     assert_eq!(items(&format!("moves -n {}", fixture.name)), [Value::Null; 0]);
     expect(&format!("{words} --hold --yes"), 0, "expected pause");
-    let name = support::cluster::api::text(&items(&format!("moves -n {}", fixture.name))[0]["name"]);
+    let name = text(&items(&format!("moves -n {}", fixture.name))[0]["name"]);
     fixture.finally_run(harness(&["run", "kubectl", "delete", "localvolumemove", &name, "--wait=false"]));
     await_copies(&pv, &["node-1 COMMITTED", "node-2 FILLING"]);
     expect("check-uninstall", 3, &name);
@@ -79,7 +79,9 @@ fn a_pods_volumes_of_every_layout_arrive_together_and_their_sources_are_wiped() 
     let (_slot, fixture) = shared_fixture("layouts");
     let (top, cluster, mut devices) = (fixture.disk(), harness_variable("BERTH_CLUSTER"), Vec::new());
     for node in ["node-1", "node-2"] {
-        for (layout, mib) in [("directory", 32), ("image", 96), ("dedicated", 24)] {
+        // The claim's size counts for a Dedicated volume, and not its disk's.
+        let dedicated = if node == "node-1" { 40 } else { 24 };
+        for (layout, mib) in [("directory", 32), ("image", 96), ("dedicated", dedicated)] {
             Disk::new(&fixture, &format!("{node}-{layout}"), mib).mount(node, &format!("{top}/{layout}"));
         }
         fixture.finally_run(harness(&["node", node, "sh", "-c", &format!("rm {top}/device-*")]));
@@ -130,6 +132,25 @@ fn a_pods_volumes_of_every_layout_arrive_together_and_their_sources_are_wiped() 
 }
 
 #[test]
+fn a_device_that_has_moved_to_a_larger_one_needs_all_of_that() {
+    let (_slot, fixture) = shared_fixture("larger");
+    let raw_devices = RawDevices::new(&fixture, &[16, 24]);
+    raw_devices.offer(json!({}));
+    let claim = sized_claim(DEVICE_NODE, "raw", &fixture.name, "16Mi");
+    fixture.add_claim(merged(claim, json!({"spec": {"volumeMode": "Block"}})));
+    let pv = fixture.await_bound("raw");
+    pv.await_recorded();
+    raw_devices.loops[0].mark();
+
+    let pool = |n: u8| format!("{}/{n}", fixture.disk());
+    Move::start(&fixture, "raw", json!({"node": DEVICE_NODE, "pool": pool(1)})).await_success();
+    await_copies(&pv, &["node-3 COMMITTED"]);
+    assert!(raw_devices.loops[0].is_zeroed() && raw_devices.loops[1].markers() == 3);
+    let back = format!("move -n {} raw --to {DEVICE_NODE} --pool {} --dry-run", fixture.name, pool(0));
+    expect(&back, 1, "24Mi is needed");
+}
+
+#[test]
 fn images_change_disks_within_their_node_and_the_old_ones_go_while_the_pod_runs() {
     let (_slot, fixture) = shared_fixture("same-node");
     let [old, new] = ["old", "new"].map(|pool| format!("{}-{pool}", fixture.pool()));
@@ -154,7 +175,7 @@ fn images_change_disks_within_their_node_and_the_old_ones_go_while_the_pod_runs(
 
 #[test]
 fn imported_volumes_become_berths_own_and_their_old_folders_go() {
-    let (_slot, fixture): (_, Fixture) = shared_fixture("imported");
+    let (_slot, fixture) = shared_fixture("imported");
     fixture.storage(3, json!({}));
     let own = fixture.volume_on(DEVICE_NODE, "own");
     let annotations = merged(own.0["metadata"]["annotations"].clone(), json!({"storage.berth.dev/import": "Wanted"}));

@@ -11,6 +11,8 @@ use support::cluster::{
     writer::Writer,
 };
 
+use support::wait::until;
+
 use super::{to, writer_on_first_node};
 
 #[test]
@@ -60,12 +62,21 @@ fn a_move_is_declined_where_the_pod_would_not_come_back() {
         &format!("/apis/apps/v1/namespaces/{}/statefulsets", fixture.name),
         json!({"metadata": {"name": "tied"}, "spec": spec}),
     );
+    fixture.volume_on("node-1", "batch");
+    let pod = merged(objects::pod("batch", &["batch"]), json!({"metadata": null, "spec": {"restartPolicy": "Never"}}));
+    let job = json!({"metadata": {"name": "batch"}, "spec": {"backoffLimit": 0, "template": pod}});
+    let jobs = format!("/apis/batch/v1/namespaces/{}/jobs", fixture.name);
+    create(&jobs, job);
+    until("the Job runs", || get(&format!("{jobs}/batch"))["status"].take(), |status| status["ready"] == 1);
     let pods = || ["bare", "tied-0"].map(|pod| fixture.await_running(pod)["metadata"]["uid"].take());
     let before = pods();
 
-    for (claim, words) in
-        [("bare", "nothing would create its pod bare"), ("bare-scratch", "ephemeral"), ("tied", "node-2")]
-    {
+    for (claim, words) in [
+        ("bare", "nothing would create its pod bare"),
+        ("bare-scratch", "ephemeral"),
+        ("tied", "node-2"),
+        ("batch", "is a Job's"),
+    ] {
         expect(&format!("move -n {} {claim} --yes", fixture.name), 1, words);
         Move::start(&fixture, claim, json!({})).await_failure(words);
     }

@@ -3,7 +3,7 @@
 use serde_json::json;
 use support::{
     cluster::{
-        api::{await_event, get},
+        api::{await_event, delete, get, patch},
         berth::await_berth,
         fixture::Fixture,
         moves::{Move, await_copies},
@@ -49,14 +49,14 @@ fn no_pod_starts_on_an_older_copy_and_the_newer_one_can_be_adopted() {
         expect(&format!("adopt {} --node node-2", pv.name()), 0, "The claim is bound");
     }
     // A restored pod is on the node of the older copy, where it cannot start.
-    support::cluster::api::delete(&fixture.url("pods?gracePeriodSeconds=0"));
+    delete(&fixture.url("pods?gracePeriodSeconds=0"));
     for (name, _, writer) in &volumes {
         assert_eq!(fixture.node_of(&format!("{name}-0")), "node-2");
         writer.await_writing_on("node-2");
     }
     for (name, pv, writer) in &volumes {
         writer.stop();
-        support::cluster::api::patch(&pv.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
+        patch(&pv.url(), json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
         fixture.reclaim(name, &fixture.await_bound(name));
         await_copies(pv, &[]);
     }

@@ -158,8 +158,9 @@ impl TestNode {
         until("the agent exits", || process.try_wait().unwrap(), Option::is_some).unwrap().success()
     }
 
-    /// Starts the agent so that it dies at its crash point of this number. Returns once it listens or is dead.
-    pub fn start_with_crash_point(&mut self, point: usize) {
+    /// Starts the agent so that it dies at its crash point of this number, or at any whose name is not in this file.
+    /// Returns once it listens or is dead.
+    pub fn start_with_crash_point(&mut self, point: impl ToString) {
         self.kill();
         self.process = Some(self.command().env("BERTH_CRASH", point.to_string()).spawn().unwrap());
         let config = self.credentials(Role::Controller).client().unwrap();

@@ -100,13 +100,18 @@ pub fn explain_seal(state: &ClusterState, pv: &Pv) -> String {
     }
 }
 
+/// For a volume that cannot be reached, and whose move's source is still kept.
+pub fn explain_older_copy(state: &ClusterState, pv: &Pv) -> Option<String> {
+    let node = &state.leftover_copies(&pv.id).find(|copy| copy.seal.is_some())?.location.node;
+    Some(format!(
+        "Node {node} has the copy from before its move: to go back to that, run kubectl berth adopt {} --node {node}",
+        pv.name()
+    ))
+}
+
 fn add_hint_if_moved(state: &ClusterState, pv: &Pv, why: String) -> String {
-    if let Some(older) = state.leftover_copies(&pv.id).find(|copy| copy.seal.is_some()) {
-        let node = &older.location.node;
-        return format!(
-            "{why}. Node {node} has the copy from before its move: to go back to that, run kubectl berth adopt {} --node {node}",
-            pv.name()
-        );
+    if let Some(hint) = explain_older_copy(state, pv) {
+        return format!("{why}. {hint}");
     }
     match identity::moved_to(state, pv) {
         Some(node) => {

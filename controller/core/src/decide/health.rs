@@ -2,12 +2,18 @@
 
 use berth_api::names::{ADOPT_PREFIX, PURGE_PREFIX};
 
+use berth_shared::ids::VolumeId;
+
 use super::{
     access::{served_pv, why_unusable},
     volume::{Stage, Volume},
     wait::Wait,
 };
-use crate::{events::Reason, objects::Node};
+use crate::{
+    events::Reason,
+    objects::{AgentVolume, Node},
+    state::ClusterState,
+};
 
 pub fn damaged_pv(volume: &Volume) -> Option<Wait> {
     let pv = volume.pv_in(Stage::Unreadable).or(volume.pv_in(Stage::Damaged))?;
@@ -50,12 +56,20 @@ pub fn adopted_by_other_claim(volume: &Volume) -> Option<Wait> {
     (!is_own).then(|| Wait::new(claim.reference.to_reference(), Reason::ProvisioningFailed, message))
 }
 
+/// A warning for an orphan that a move has made, if the volume's PV names an earlier copy.
+pub fn explain_newer_orphan(state: &ClusterState, id: &VolumeId, orphan: &AgentVolume) -> Option<&'static str> {
+    let named = state.agents.volume_at(id, state.pvs.get(id)?.location()?)?;
+    (orphan.generation > named.generation)
+        .then_some("it is a newer copy than the one that the claim has, and may have writes which that lacks")
+}
+
 /// Says how to adopt or wipe a volume that has no PV.
 pub fn orphan(Volume { state, id, .. }: &Volume) -> Option<Wait> {
     let orphan = state.orphaned_volumes(id).find(|orphan| state.agents.is_ready(&orphan.location))?;
     let token = orphan.token()?;
+    let newer = explain_newer_orphan(state, id, orphan).map(|warning| format!(": {warning}")).unwrap_or_default();
     let message = format!(
-        "volume {id} holds data, and no PersistentVolume names it here. To use it, annotate this Node with \
+        "volume {id} holds data, and no PersistentVolume names it here{newer}. To use it, annotate this Node with \
          {ADOPT_PREFIX}{id}=NAMESPACE/CLAIM@{token}. To wipe it, with {PURGE_PREFIX}{id}={token}"
     );
     Some(Wait::new(Node::reference(&orphan.location.node), Reason::VolumeOrphaned, message))

@@ -75,7 +75,8 @@ fn decide_with(volume: &Volume, records: &NodeRecords) -> Option<Decision<Step>>
     };
     let wait = |outlook: &str| {
         let object = state.bound_claim(pv).map_or_else(|| pv.to_reference(), |claim| claim.reference.to_reference());
-        Wait::new(object, reason, format!("volume {} is lost, since {cause}. {outlook}", pv.name()))
+        let hint = super::access::explain_older_copy(state, pv).map(|hint| format!("{hint}. ")).unwrap_or_default();
+        Wait::new(object, reason, format!("volume {} is lost, since {cause}. {hint}{outlook}", pv.name()))
     };
     let settings = state.storages.get(&pv.storage).map(|storage| &storage.spec.lost_nodes);
     let Some(settings) = settings.filter(|settings| settings.action == LostAction::Delete) else {

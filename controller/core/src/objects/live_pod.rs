@@ -28,6 +28,8 @@ pub struct LivePod {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Irreplaceable {
     NoController,
+    /// An eviction counts against its Job's `backoffLimit`.
+    Job,
     /// Its creator has set `nodeName`, so the scheduler has no say.
     FixedNode,
 }
@@ -78,6 +80,8 @@ fn irreplaceable(pod: &v1::Pod) -> Option<Irreplaceable> {
         Some(Irreplaceable::NoController)
     } else if written.any(|fields| fields.0.pointer("/f:spec/f:nodeName").is_some()) {
         Some(Irreplaceable::FixedNode)
+    } else if pod.owner_references().iter().any(|owner| owner.kind == "Job" && owner.api_version == "batch/v1") {
+        Some(Irreplaceable::Job)
     } else {
         None
     }

@@ -154,7 +154,9 @@ fn storage_request<'a>(
         if stays_on_node {
             spread.iter_mut().for_each(|spread| spread.strict = false);
         }
-        let moving = Some(MovingItem { source, pool: *pool, copies: state.agents.volumes(&pv.id) });
+        let device = state.agents.last_known_pool(source).and_then(|pool| pool.device.as_ref());
+        let sector_bytes = device.map_or(0, |device| device.sector_bytes);
+        let moving = Some(MovingItem { source, pool: *pool, sector_bytes, copies: state.agents.volumes(&pv.id) });
         request.items.push(Item { checked, spread, fixed_location: None, on_agents: &[], moving });
     }
     Ok(request)

@@ -46,6 +46,8 @@ pub struct MovingItem<'a> {
     pub source: &'a PoolLocation,
     /// The path or the ID of the pool that it must go to.
     pub pool: Option<&'a str>,
+    /// That of its device. 0 if it has none.
+    pub sector_bytes: u32,
     /// All its copies. A pool holds only one.
     pub copies: &'a [AgentVolume],
 }

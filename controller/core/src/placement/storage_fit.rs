@@ -159,13 +159,20 @@ fn move_problem(moving: &MovingItem, node: &str, pool: &Pool) -> Option<&'static
     if moving.source.pool.as_str() == pool.id {
         return Some("it has the ID of the volume's own pool, and so may be the same disk");
     }
+    if pool.device.as_ref().is_some_and(|device| moving.sector_bytes != 0 && device.sector_bytes != moving.sector_bytes)
+    {
+        return Some(
+            "its sector size differs from that of the volume's device, so the data would be unusable: format it with the same",
+        );
+    }
     let copy =
         moving.copies.iter().find(|copy| copy.location.node == node && copy.location.pool.as_str() == pool.id)?;
     Some(match copy.state {
         VolumeState::Wiping | VolumeState::Filling => "an earlier copy of the volume is being removed from it",
-        _ => {
+        VolumeState::Sealed => {
             "it keeps an older copy of the volume: wait for the end of keepSourceFor, or wipe that copy with kubectl berth purge"
         }
+        _ => "it has another copy of the volume, which may have newer data: see kubectl berth orphans",
     })
 }
 

@@ -123,7 +123,7 @@ pub fn after_pass<'a>(
 
     let Some(pause) = pause else {
         memory.refresh_at = None;
-        let message = format!("copying {}, while the pods run", plan::describe(&the_move.status.volumes));
+        let message = format!("copying {}", plan::describe(&the_move.status.volumes));
         return AfterPass::Update(update.proceed(MovePhase::Copying, &message));
     };
     if memory.refresh_at.is_none_or(|due| due <= now) || fills.iter().any(|(fill, _)| fill.is_running) {

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use berth_api::{CopyLocation, LocalVolumeMoveSpec, MovePhase, MoveWaitReason, MovedVolume};
+use berth_api::{CopyLocation, CutoverMode, LocalVolumeMoveSpec, MovePhase, MoveWaitReason, MovedVolume};
 use berth_shared::{bytes::Bytes, ids::VolumeId, proto};
 use k8s_openapi::jiff::Timestamp;
 
@@ -39,6 +39,8 @@ pub struct Plan {
     pub sizes: Vec<Bytes>,
     /// The names of the pods that the cutover evicts.
     pub pods: Vec<String>,
+    /// What Berth could not check of the node that the move names.
+    pub warning: Option<String>,
 }
 
 /// Each try lists the namespace's pods, so a move that has waited for long tries less often. The end of another move
@@ -88,9 +90,10 @@ pub fn decide<'a>(
         Err(obstacle) => return update.stop_for(obstacle),
     };
     reserve(state, &plan);
-    let message = format!("copying {}, while the pods run", describe(&plan.volumes));
+    let message = format!("copying {}", describe(&plan.volumes));
     update.status.volumes = plan.volumes;
-    update.announce(Reason::VolumeMoving, &message);
+    let warning = plan.warning.map(|warning| format!(". {warning}")).unwrap_or_default();
+    update.announce(Reason::VolumeMoving, &format!("{message}{warning}"));
     update.proceed(MovePhase::Copying, &message)
 }
 
@@ -141,8 +144,14 @@ pub fn plan(
         destination: locate(destination),
         saved_persistent_volume: None,
     });
+    let changes_node = destinations.iter().any(|destination| destination.node != relocation.source_node);
+    let warning = relocation.pods.iter().filter(|_| changes_node).find_map(|pod| {
+let constraint = pod.constraints()?.1.unevaluated?;
+Some(format!("The pod {} has {constraint}, which Berth has not checked: if that rules the node out, the pod stays Pending", pod.name))
+});
     Ok(Plan {
         volumes: volumes.collect(),
+        warning,
         sizes: relocation.volumes.iter().map(|volume| volume.size).collect(),
         pods: relocation.pods.iter().filter(|pod| pod.node.is_some()).map(|pod| pod.name.clone()).collect(),
     })
@@ -167,7 +176,7 @@ pub(super) fn gather<'a>(
         let (pv, source) = movable_pv(state, claim)?;
         let shares_pool =
             first.is_none_or(|first| first.storage == pv.storage && !pv.layout_properties().takes_whole_disk);
-        let size = least_size(pv, claim).max(needs.get(&pv.id).copied().unwrap_or_default());
+        let size = least_size(state, pv, claim).max(needs.get(&pv.id).copied().unwrap_or_default());
         Ok(VolumeToMove { claim, pv, source, size, pool: spec.pool.as_deref().filter(|_| shares_pool) })
     };
     let first = to_move(pin::claim(state, &spec.claim)?, None)?;
@@ -229,12 +238,18 @@ fn next_pod<'a>(relocation: &Relocation<'a>) -> Option<&'a LivePod> {
     relocation.neighbours.iter().find(|pod| pod.uses_any(claims()) && is_new(pod))
 }
 
-/// A volume that has a whole filesystem needs no disk as large as its own.
-pub(super) fn least_size(pv: &Pv, claim: &Claim) -> Bytes {
+/// A volume that has a whole filesystem needs no disk as large as its own. One on a device needs all of that, which an
+/// earlier move can have made larger than its PV says.
+pub(super) fn least_size(state: &ClusterState, pv: &Pv, claim: &Claim) -> Bytes {
     let properties = pv.layout_properties();
-    match &claim.resize {
-        Some(resize) if properties.takes_whole_disk && !properties.volume_is_device => resize.requested.min(pv.size),
-        _ => pv.size,
+    if properties.volume_is_device {
+        let source = pv.location().and_then(|location| state.agents.volume_at(&pv.id, location));
+        pv.size.max(source.map_or(Bytes::ZERO, |source| source.size))
+    } else if properties.takes_whole_disk {
+        // A claim that is Lost shows no size. Its copy has a disk by then.
+        claim.resize.as_ref().map_or(Bytes::ZERO, |resize| resize.requested.min(pv.size))
+    } else {
+        pv.size
     }
 }
 
@@ -287,6 +302,11 @@ fn check_replaceable(pod: &LivePod, spec: &LocalVolumeMoveSpec, stays_on_node: b
                 "nothing would create its pod {name} anew after an eviction: delete the pod, and then move the claim"
             )));
         }
+        Some(Irreplaceable::Job) if pod.node.is_some() => {
+            return Err(Obstacle::Fail(format!(
+                "its pod {name} is a Job's, and an eviction would count as a failure: wait for the Job's end, or suspend it"
+            )));
+        }
         Some(Irreplaceable::FixedNode) => {
             return Err(Obstacle::Fail(format!(
                 "its pod {name} sets nodeName, and so would not wait for its volume: stop the workload, and then move the claim"
@@ -316,8 +336,11 @@ fn check_not_moving(state: &ClusterState, claim: &Claim) -> Result<(), Obstacle>
 
 fn check_queue(state: &ClusterState, settings: &Settings, node: &str, claim: &Claim) -> Result<(), Obstacle> {
     if state.moves.on_node(node).count() >= settings.max_moves_per_node {
+        let held = state.moves.on_node(node).find(|other| other.spec.cutover == CutoverMode::Manual);
+        let remedy =
+            held.map(|held| format!(". The move {} is held: cut it over or cancel it", held.name)).unwrap_or_default();
         return Err(queued(format!(
-            "node {node} has as many moves under way as the Helm value moves.maxPerNode allows"
+            "node {node} has as many moves under way as the Helm value moves.maxPerNode allows{remedy}"
         )));
     }
     let mut members = state.claims.group_of(claim).into_iter().flat_map(|group| state.claims.members(group));

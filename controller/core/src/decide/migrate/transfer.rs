@@ -74,7 +74,7 @@ impl Transfer {
         state.agents.ready_pool(&source_location)?;
         let destination = state.agents.ready_pool(&(&volume.destination).into())?;
         let source = state.agents.volume_at(&volume.id, &source_location).ok_or("the volume is not in its pool")?;
-        let room = plan::least_size(pv, claim).max(needs.get(&volume.id).copied().unwrap_or_default());
+        let room = plan::least_size(state, pv, claim).max(needs.get(&volume.id).copied().unwrap_or_default());
         let prepare = own_copy(state, the_move, volume).is_none().then(|| proto::PrepareCopyRequest {
             copy: copy_ref(the_move, volume, &volume.destination),
             volume: Some(proto::PrepareRequest {
@@ -149,7 +149,8 @@ impl Report {
     /// Why the call or the latest pass has failed.
     pub(super) fn problem(&self) -> Option<String> {
         let problem = match &self.result {
-            Ok(fill) if fill.problem.is_empty() => return None,
+            // The next pass gets the room that this one has asked for.
+            Ok(fill) if fill.problem.is_empty() || fill.needed_bytes > self.room.0 => return None,
             Ok(fill) => fill.problem.clone(),
             Err(Failure::Export(error) | Failure::Prepare(error) | Failure::Fill(error)) => error.to_string(),
         };
