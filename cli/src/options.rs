@@ -226,7 +226,7 @@ fn parse_cutover_timeout(text: &str) -> anyhow::Result<Duration> {
 #[derive(Args)]
 pub struct DrainOptions {
     pub node: String,
-    /// Only this pool or device, by its ID or path
+    /// Only this disk, with all its pools: a pool's or device's ID or path, or the mount point
     pub disk: Option<String>,
     /// Let the moves that are held cut over
     #[arg(long, conflicts_with = "hold")]

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use berth_api::names::ADOPT_PREFIX;
-use berth_core::state::identity;
+use berth_core::{decide::adopt, state::identity};
 use berth_shared::{bytes::Bytes, ids::VolumeId, proto};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::api::PostParams;
@@ -22,7 +22,7 @@ use crate::{
 };
 
 pub async fn run(cluster: &Cluster, options: &AdoptOptions) -> anyhow::Result<Outcome> {
-    let view = ClusterView::load(cluster, &NodeFilter::ALL).await?;
+    let view = ClusterView::load_with_pods(cluster, &NodeFilter::ALL).await?;
     let volume = find_volume(cluster, &view, options)?;
     bind(cluster, &view, &volume, options).await?;
     Ok(Outcome::Success)
@@ -114,6 +114,9 @@ pub async fn bind(
             "node {} has a newer copy, which is in use: to go back to this one, keep that volume, and delete its claim and its PersistentVolume first",
             current.location.node
         );
+    }
+    for copy in view.state.agents.volumes(&id).iter().filter(|copy| copy.has_pv_uid(&volume.token)) {
+        adopt::check_no_pod_on_newer_copy(&view.state, copy).map_err(anyhow::Error::msg)?;
     }
     let claim = view.state.claims.named(namespace, name);
     ensure!(

@@ -6,13 +6,16 @@ use std::{
 };
 
 use anyhow::{anyhow, ensure};
-use berth_api::{ClaimName, CutoverMode, Direction, LocalVolumeMove, LocalVolumeMoveSpec, MoveWaitReason, names};
+use berth_api::{
+    ClaimName, CutoverMode, Direction, LocalVolumeMove, LocalVolumeMoveSpec, MoveWaitReason, MovedVolume, names,
+};
 use berth_core::{
     decide::{
         discard,
         migrate::{plan, status::Obstacle},
     },
     objects::{LivePod, Move},
+    placement::relocate,
     state::update,
 };
 use berth_shared::{
@@ -264,6 +267,15 @@ async fn plan_drain(
                             format!("to {} on node {}", moved.destination.pool, moved.destination.node),
                         );
                     }
+                    let is_from_other_disk =
+                        |moved: &&MovedVolume| pools.iter().all(|pool| pool.id != moved.source.pool_id.as_str());
+                    let others = Vec::from_iter(
+                        plan.volumes.iter().filter(is_from_other_disk).map(|moved| moved.claim.as_str()),
+                    );
+                    if !others.is_empty() {
+                        *planned.entry(id.clone()).or_default() +=
+                            &format!(", with its pod's other claims: {}", others.join(", "));
+                    }
                     drain.to_create.push(spec);
                     (Action::Move, planned.get(&id).cloned().unwrap_or_default())
                 }
@@ -273,6 +285,16 @@ async fn plan_drain(
         };
         let VolumeRow { namespace, claim, name, size_bytes, .. } = volume;
         drain.rows.push(PlanRow { namespace, claim, volume: name, size_bytes, action, detail });
+    }
+    for claim in relocate::foreign_claims_on(&view.state, node).filter(|_| options.disk.is_none()) {
+        drain.rows.push(PlanRow {
+            namespace: claim.reference.namespace.clone(),
+            claim: claim.reference.name.clone(),
+            volume: claim.volume_name.clone().unwrap_or_default(),
+            size_bytes: claim.resize.as_ref().map_or(0, |resize| resize.capacity.0),
+            action: Action::Stay,
+            detail: "its volume is not Berth's: import it and run this command again, or move its data yourself".into(),
+        });
     }
     // The volumes of a pool that cannot be read are in no inventory.
     for pool in pools.iter().filter(|pool| pool.space().is_none() && !pool.id.is_empty()) {

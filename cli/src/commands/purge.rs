@@ -2,7 +2,7 @@
 
 use anyhow::{bail, ensure};
 use berth_api::names::PURGE_PREFIX;
-use berth_core::objects::AgentVolume;
+use berth_core::{decide::discard, objects::AgentVolume};
 use berth_shared::{
     ids::VolumeId,
     proto::{Info, PoolState, VolumeState},
@@ -22,6 +22,9 @@ pub async fn run(cluster: &Cluster, name: &str, filter: &NodeFilter, change: Cha
     let view = ClusterView::load(cluster, filter).await?;
     let id = VolumeId::for_pv(name);
     let orphan = find_orphan(&view, name, &id)?;
+    if orphan.is_sealed {
+        check_has_newer_copy(cluster, &id, &orphan).await?;
+    }
     output::print_table(cluster.options.output, std::slice::from_ref(&orphan))?;
     let question = if orphan.is_orphan() {
         "Wipe this volume? Its data cannot be brought back."
@@ -55,6 +58,19 @@ pub async fn run(cluster: &Cluster, name: &str, filter: &NodeFilter, change: Cha
     );
     output::print_line("The wipe has begun: kubectl berth wipes shows it.")?;
     Ok(Outcome::Success)
+}
+
+/// A move's source may be the last copy of a volume that still has a PV.
+async fn check_has_newer_copy(cluster: &Cluster, id: &VolumeId, source: &VolumeRow) -> anyhow::Result<()> {
+    let state = ClusterView::load(cluster, &NodeFilter::ALL).await?.state;
+    let is_source = |copy: &AgentVolume| copy.has_pv_uid(&source.token);
+    let is_superseded =
+        state.leftover_copies(id).any(|copy| is_source(copy) && discard::kept_until(&state, id, copy).is_some());
+    ensure!(
+        is_superseded || state.orphaned_volumes(id).any(is_source),
+        "this may be the volume's last copy, since the newer one cannot be reached: bring that back, or run kubectl berth forget on its node or disk first"
+    );
+    Ok(())
 }
 
 fn find_orphan(view: &ClusterView, name: &str, id: &VolumeId) -> anyhow::Result<VolumeRow> {

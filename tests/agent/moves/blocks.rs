@@ -64,7 +64,7 @@ fn a_mounted_image_arrives_whole_and_stays_preallocated() {
 #[test]
 fn an_image_changes_disks_on_its_node_and_its_link_follows() {
     let node = TestNode::start();
-    let pools = node.configure(vec![image_pool(&node, "old"), image_pool(&node, "new")], &[]);
+    let pools = node.configure(vec![image_pool(&node, "a"), image_pool(&node, "b")], &[]);
     let the_move = TestMove::new(&node.sized_volume(&pools[0], "a", 8), &pools[1]);
     let path = &the_move.volume.path;
     node.sh(&format!("dd if=/dev/urandom of={path} bs=1M count=8 conv=fsync status=none"));
@@ -72,7 +72,7 @@ fn an_image_changes_disks_on_its_node_and_its_link_follows() {
     the_move.prepare(&node, &node).unwrap();
     assert_eq!(the_move.cut_over(&node, &node).path, *path);
     await_phase(&mut node.clean(&the_move.volume).unwrap(), CleanPhase::Done);
-    assert_eq!(node.sh("ls old/volumes"), "");
+    assert_eq!(node.sh(&format!("ls {}/volumes", pools[0].path)), "");
     until("it has its link", || Path::new(path).exists(), |exists| *exists);
     assert_eq!(checksum(&node, path, 8), expected);
     assert!(

@@ -10,6 +10,7 @@ use support::{
         nodes::{harness, kubectl, on_node},
         objects,
         plugin::{expect, items},
+        provisioners::add_foreign_pv,
         writer::Writer,
     },
     wait::{eventually, until},
@@ -73,6 +74,13 @@ fn a_node_is_drained_before_or_after_its_pods_and_what_cannot_move_is_named() {
     expect(&format!("{words} --cutover --yes"), 3, "cannot be removed yet");
     early.await_writing_on(&fixture.await_bound("early").node());
     late.await_writing_on(&fixture.await_bound("late").node());
+
+    let rule = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node]});
+    let spec = json!({"local": {"path": "/mnt/other"}, "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}}});
+    add_foreign_pv(&fixture, "foreign", "", json!({"spec": spec}));
+    expect(&format!("{words} --dry-run"), 3, "not Berth's");
+    delete(&fixture.claim_url("foreign"));
+    await_gone(&fixture.claim_url("foreign"));
 
     delete(&fixture.url("pods/bare"));
     await_gone(&fixture.url("pods/bare"));

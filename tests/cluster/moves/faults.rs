@@ -130,14 +130,18 @@ fn the_old_copy_stays_when_the_new_disk_is_lost_and_an_admin_can_go_back_to_it()
     old.mount("node-1", &fixture.disk());
     new.mount("node-2", &fixture.disk());
     fixture.storage(2, json!({"localPath": [fixture.disk()]}));
-    let pv = fixture.volume_on("node-1", "data");
+    let (pv, writer) = writer_on_first_node(&fixture);
     let the_move = Move::start(&fixture, "data", json!({"keepSourceFor": "1h"}));
     the_move.await_success();
+    writer.await_writing_on("node-2");
     disk::unmount("node-2", &fixture.disk());
     await_event(&get(&fixture.claim_url("data")), "VolumeLost", "--node node-1");
     patch(&the_move.url(), json!({"spec": {"keepSourceFor": "0s"}}));
     fixture.provision_and_reclaim("node-1", "probe");
 
+    expect(&format!("purge {} --node node-1 --yes", pv.name()), 1, "last copy");
+    expect(&format!("adopt {} --node node-1 --yes", pv.name()), 1, "may be writing to the newer copy");
+    writer.stop();
     expect(&format!("adopt {} --node node-1", pv.name()), 1, "lacks all that was written");
     expect(&format!("adopt {} --node node-1 --yes", pv.name()), 0, "The claim is bound");
     assert!(pv.is_intact());

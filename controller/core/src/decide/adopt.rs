@@ -66,6 +66,22 @@ pub fn adopted_event(pv: &Pv, claim: &ClaimRef) -> Event {
     Event::new(pv.to_reference(), Reason::VolumeAdopted, message)
 }
 
+/// Fails if the copy is a move's source, and a pod of its claim may be writing to the newer copy.
+pub fn check_no_pod_on_newer_copy(state: &ClusterState, copy: &AgentVolume) -> Result<(), String> {
+    let (Some(claim), true) = (&copy.claim, copy.seal.as_ref().is_some_and(|seal| seal.is_handed_over)) else {
+        return Ok(());
+    };
+    let name = format!("{}/{}", claim.namespace, claim.name);
+    let pods = state.pods.values().filter(|pod| pod.claims.iter().any(|claim| **claim == name));
+    match pods.filter_map(|pod| pod.node.as_ref()).filter(|node| **node != copy.location.node).min() {
+        Some(node) => Err(format!(
+            "a pod of the claim {name} is on node {node}, and may be writing to the newer copy: scale its workload to 0. \
+                 If that node is down, make sure that it stays off, and delete the pod with --force"
+        )),
+        None => Ok(()),
+    }
+}
+
 fn first_unfinished(&Volume { state, id, .. }: &Volume) -> Option<Result<Step, Wait>> {
     state.nodes.admin_requests(id).find_map(|(node, request)| {
         let step = match request {
@@ -153,6 +169,7 @@ impl<'a> Adoption<'a> {
             return Err(why.to_string());
         }
         if let Some(volume) = self.on_agent {
+            check_no_pod_on_newer_copy(state, volume)?;
             return if volume.layout == proto::Layout::Unspecified { Err(UNKNOWN_LAYOUT.into()) } else { Ok(()) };
         }
         match identity::pvs_on_device(state, &location.node, self.pool).into_iter().find(|other| other.id != **id) {

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::NodeSelector;
 
 use super::{
     attempts::History,
+    matching,
     place::Rank,
     pod_fit::{PodFit, Preference},
     rejection::{Rejection, Rejections},
@@ -14,7 +15,7 @@ use super::{
     storage_fit,
 };
 use crate::{
-    objects::{Claim, LivePod, Node, Pod, PoolLocation, Pv, Request},
+    objects::{Claim, LivePod, Node, Pod, PoolLocation, Pv, PvTopology, Request},
     state::ClusterState,
 };
 
@@ -96,6 +97,16 @@ pub fn check_pods(state: &ClusterState, relocation: &Relocation, name: &str) -> 
     let node = state.nodes.get(name).ok_or_else(|| Rejection::NoNode.to_string())?;
     let allowed = PodsFit::new(state, relocation, &request, &each_pod).allow(name, node);
     allowed.map(drop).map_err(|rejection| rejection.to_string())
+}
+
+/// The claims whose volumes are another provisioner's, and can be used on this node only.
+pub fn foreign_claims_on<'a>(state: &'a ClusterState, node: &'a str) -> impl Iterator<Item = &'a Claim> {
+    state.claims.values().filter(move |claim| {
+        let topology = claim.volume_name.as_ref().and_then(|name| state.pvs.foreign().get(name));
+        let Some(PvTopology::Nodes(selector)) = topology else { return false };
+        let nodes = state.nodes.iter().filter(|(name, node)| matching::selector_matches(selector, name, node));
+        nodes.map(|(name, _)| name).eq([node])
+    })
 }
 
 /// One pod with the requests and the claims of all.

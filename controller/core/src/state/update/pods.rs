@@ -12,6 +12,10 @@ pub fn pod(state: &mut ClusterState, uid: String, new: Option<Pod>) {
     }
     requeue::pending_claims_of_pod(state, &uid);
     if let Some(old) = state.pods.remove(&uid) {
+        // The adoption of a move's source waits for the claim's pods.
+        if !old.claims.is_empty() {
+            requeue::volumes_with_admin_requests(state);
+        }
         requeue_agent_under_maintenance(state, &old);
         if let Some(node) = old.node.as_ref().filter(|_| !old.claims.is_empty()) {
             let cutting_over = state.moves.on_node(node).filter(|active| active.cutover().is_some());
