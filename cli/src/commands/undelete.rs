@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub async fn run(cluster: &Cluster, options: &AdoptOptions) -> anyhow::Result<Outcome> {
-    let view = ClusterView::load(cluster, &NodeFilter::ALL).await?;
+    let view = ClusterView::load_with_pods(cluster, &NodeFilter::ALL).await?;
     let volume = adopt::find_volume(cluster, &view, options)?;
     let id: VolumeId = volume.id.parse()?;
     let is_released = view.state.pvs.get(&id).is_some_and(|pv| pv.phase != Phase::Bound);

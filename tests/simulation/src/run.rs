@@ -16,7 +16,7 @@ use crate::{
     kubernetes,
     manifests::LONG_DELAY,
     network::{self, MAX_LATENCY, Network},
-    objects::claim_key,
+    objects::{claim_key, moves},
     promises::{
         Broken, Promise, Verdict,
         convergence::{EVENTS_REPEAT_WITHIN, FinalState},
@@ -93,6 +93,8 @@ fn step(cluster: &mut Cluster, actions: &[Action]) -> Verdict {
             cluster.random_node().survey();
             check_disks(cluster)?;
         }
+        // Most moves are to meet faults on their way.
+        440..450 if moves(&cluster.api).iter().any(|found| is_under_way(found)) && cluster.random.u8(..4) > 0 => {}
         440..450 => {
             let time = CATCH_UP * cluster.random.u32(1..4);
             // A move that is held copies again and again, which would be most of the simulation's work.
@@ -108,6 +110,10 @@ fn step(cluster: &mut Cluster, actions: &[Action]) -> Verdict {
     let limit = longest.mul_f64(cluster.random.f64());
     network::run_controllers(cluster, Network::Faulty, limit);
     network::deliver(cluster, Network::Faulty).map(drop)
+}
+
+fn is_under_way(the_move: &serde_json::Value) -> bool {
+    ["Copying", "CuttingOver"].contains(&the_move.phase())
 }
 
 /// Lets at least [`CATCH_UP`] pass with no new faults. No message and no watch is ever behind by that much.

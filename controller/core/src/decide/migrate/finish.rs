@@ -8,7 +8,7 @@ use berth_api::{
     Direction, MoveWaitReason, MovedVolume,
     names::{self, k8s},
 };
-use berth_shared::proto::VolumeState;
+use berth_shared::proto::{Filling, VolumeState};
 use k8s_openapi::{
     api::core::v1::{PersistentVolume, PersistentVolumeClaim},
     jiff::Timestamp,
@@ -72,7 +72,14 @@ pub fn decide<'a>(state: &ClusterState, the_move: &'a Move, live: &Live, time: T
     // A pod that arrives before its path waits out the kubelet's back-off.
     let unserved =
         own.iter().find_map(|(volume, pv, claim)| claim.and(why_unserved(state, volume, pv, &location(volume))));
-    let may_give_up = (the_move.deleting || !is_forward) && waited > AWAIT_VOLUMES;
+    // After a restore of etcd, a copy can be gone, or committed to a PV that no longer exists.
+    let is_beyond_commit = own.iter().any(|(volume, pv, _)| {
+        let copy = state.agents.volume_at(&volume.id, &location(volume));
+        state.agents.is_ready(&location(volume))
+            && why_unserved(state, volume, pv, &location(volume)).is_some()
+            && copy.is_none_or(|copy| copy.filled_by() != Some(&the_move.uid) || copy.filling != Filling::Complete)
+    });
+    let may_give_up = (the_move.deleting || !is_forward || is_beyond_commit) && waited > AWAIT_VOLUMES;
     if let Some(why) = &unserved
         && !may_give_up
     {
@@ -98,6 +105,9 @@ pub fn decide<'a>(state: &ClusterState, the_move: &'a Move, live: &Live, time: T
     }
     if is_replaced_by_others {
         return Step::Update(update.end(false, "a PersistentVolume was replaced meanwhile, as by an adoption"));
+    }
+    if is_beyond_commit && unserved.is_some() {
+        return Step::Update(update.end(false, "the copy is no longer as the move left it: see kubectl berth status"));
     }
     let changes_node = the_move.status.volumes.iter().any(|volume| volume.source.node != volume.destination.node);
     let stranded: Vec<_> = live.pods.iter().filter(|pod| changes_node && !pod.deleting).cloned().collect();
