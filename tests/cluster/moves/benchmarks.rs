@@ -156,7 +156,7 @@ fn the_pause_for_a_directory() {
 #[ignore = "a benchmark"]
 fn the_pause_for_images_and_devices() {
     println!();
-    for (layout, mib) in ["Image", "Device"].into_iter().flat_map(|layout| [512, 2048, 4096].map(|mib| (layout, mib))) {
+    for (layout, mib) in ["Image", "Device"].into_iter().flat_map(|layout| [256, 1024].map(|mib| (layout, mib))) {
         let fixture = Fixture::exclusive(&format!("pause-{}-{mib}", layout.to_lowercase()));
         let mut devices = Vec::new();
         let path = if layout == "Image" { fixture.pool() } else { fixture.disk() };

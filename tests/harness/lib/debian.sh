@@ -12,7 +12,7 @@ declare -A INSTALLED=(
   [cc]="gcc libc6-dev" [cni-plugins]=containernetworking-plugins [curl]="curl ca-certificates" [ip]=iproute2
   [losetup]=mount [mkfs.btrfs]=btrfs-progs [mkfs.ext4]=e2fsprogs [mkfs.xfs]=xfsprogs
   [mmdebstrap]="mmdebstrap debian-archive-keyring" [nsenter]=util-linux [pgrep]=procps [sfdisk]=fdisk
-  [script]=bsdutils [ssh]=openssh-client [unshare]=util-linux
+  [script]=bsdutils [ssh]=openssh-client [libwrap]=libwrap0 [unshare]=util-linux
 )
 
 is_present() {
@@ -22,6 +22,7 @@ is_present() {
     guest) guest_is_built ;;
     postgresql) [[ -x $BERTH_TOOLS/postgresql/bin/pg_amcheck ]] ;;
     qemu) "$QEMU" --version >/dev/null 2>&1 ;;
+    libwrap) [[ $(/sbin/ldconfig --print-cache) == *libwrap.so* ]] ;;
     *) have "$1" ;;
   esac
 }
