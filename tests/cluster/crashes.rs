@@ -131,7 +131,9 @@ fn everything_converges_when_the_controller_dies_after_each_of_its_steps() {
     await_gone(&cancelled.url());
     writer.await_writing_on("node-1");
     await_copies(&moved, &["node-1 COMMITTED"]);
-    Move::start(&fixture, "moved", json!({"node": "node-2"})).await_success();
+    let forward = Move::held(&fixture, "moved", json!({"node": "node-2"}));
+    forward.cut_over();
+    forward.await_success();
     writer.await_writing_on("node-2");
     await_copies(&moved, &["node-2 COMMITTED"]);
     writer.stop();

@@ -108,7 +108,7 @@ impl ApiServer {
             "uid": format!("u{:04}", self.uids_issued),
             "creationTimestamp": self.time(),
             "deletionTimestamp": null,
-            "generation": key.resource.is_custom().then_some(1),
+            "generation": (key.resource.is_custom() || key.resource == Resource::Pods).then_some(1),
         });
         json_patch::merge(&mut object, &json!({"metadata": metadata}));
         match key.resource {
