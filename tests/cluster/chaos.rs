@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use support::{
     cluster::{
         api::{BERTH_PODS, NODE_RECORDS, PVS, STORAGES, get, list, send, text},
-        berth::{agent_pod, await_berth, leader},
+        berth::{agent_pod, await_berth, kill, leader},
         disk::{self, Disk},
         fixture::Fixture,
         moves::MOVES,
@@ -23,7 +23,7 @@ use support::{
         objects::{self, IMAGE, merged},
     },
     loop_device::LoopDevice,
-    process::{harness_variable, run, try_run},
+    process::{harness_variable, run},
     wait::{eventually, until},
 };
 
@@ -174,17 +174,11 @@ fn live(namespace: &str, life: &str, destination: &str) -> bool {
 
 fn strike(fault: &str, namespace: &str, node: &str, disk: &str, devices: &[LoopDevice], length: Duration) {
     let cluster = |words: &[&str]| drop(run(&mut harness(words)));
-    let kill = |pod: Value| {
-        let id = pod["status"]["containerStatuses"][0]["containerID"].as_str()?.trim_start_matches("containerd://");
-        let node = pod["spec"]["nodeName"].as_str()?;
-        try_run(&mut harness(&["node", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", id])).ok()
-    };
+
     let mount = format!("mount --all --fstab {}/{node}/fstab", harness_variable("BERTH_CLUSTER"));
     match fault {
-        "agent killed" => eventually("an agent is killed", || kill(agent_pod(node)).is_some()),
-        "leader killed" => {
-            eventually("the leader is killed", || kill(get(&format!("{BERTH_PODS}/{}", leader()))).is_some())
-        }
+        "agent killed" => kill(|| agent_pod(node)),
+        "leader killed" => kill(|| get(&format!("{BERTH_PODS}/{}", leader()))),
         "power cut" | "network cut" => {
             let [fail, mend] = if fault == "power cut" { ["off", "on"] } else { ["cut", "join"] };
             cluster(&[fail, node]);

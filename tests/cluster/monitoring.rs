@@ -11,6 +11,7 @@ use support::{
         api::{BERTH_PODS, annotate, create, delete, list, patch, text},
         disk::{Disk, unmount},
         fixture::Fixture,
+        moves::Move,
         nodes::{harness, on_node},
         objects::{self, claim_on, merged},
     },
@@ -78,7 +79,7 @@ fn every_query_of_the_dashboard_and_the_alerts_finds_what_it_is_for() {
         });
     };
 
-    // A full pool, a volume over its size, a failing wipe, a waiting claim, an orphan and a lost disk.
+    // A full pool, a volume over its size, a failing wipe, a waiting claim, an orphan, a lost disk and a move that waits.
     let (disk, at) = (Disk::new(&fixture, "lost", 32), format!("{}/pool", fixture.disk()));
     disk.mount("node-2", &at);
     fixture.storage_on_disks(&[20], json!({"cleanup": {"method": "Script", "script": "unknown"}, "nodeSelector": {"kubernetes.io/hostname": "node-1"}}));
@@ -90,6 +91,7 @@ fn every_query_of_the_dashboard_and_the_alerts_finds_what_it_is_for() {
     [orphan.url(), fixture.claim_url("orphan"), fixture.claim_url("doomed")].iter().for_each(|url| delete(url));
     fixture.add_claim(merged(claim_on("node-1", "huge", &fixture.name), objects::claim("huge", &fixture.name, "1Ti")));
     unmount("node-2", &at);
+    Move::start(&fixture, "greedy", json!({"node": "node-3"}));
 
     let dashboard: Value = serde_json::from_str(&text(&of_kind("ConfigMap")["data"]["berth.json"])).unwrap();
     let queries = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());

@@ -3,7 +3,7 @@
 use serde_json::json;
 use support::{
     cluster::{
-        api::{BERTH_PODS, annotate, await_gone, delete, get, list, node_url, patch},
+        api::{BERTH_PODS, PVS, annotate, await_gone, delete, get, list, node_url, patch},
         disk::Disk,
         fixture::Fixture,
         moves::MOVES,
@@ -11,6 +11,7 @@ use support::{
         objects,
         plugin::{expect, items},
         provisioners::add_foreign_pv,
+        pv::Pv,
         writer::Writer,
     },
     wait::{eventually, until},
@@ -53,6 +54,13 @@ fn a_node_is_drained_before_or_after_its_pods_and_what_cannot_move_is_named() {
     fixture.finally(|| delete(MOVES));
     delete(MOVES);
     let node = fixture.add_node();
+    // An earlier test may have lost a node of this name.
+    for pv in
+        list(PVS).into_iter().map(Pv).filter(|pv| pv.0["metadata"]["annotations"]["storage.berth.dev/node"] == node)
+    {
+        annotate(&pv.url(), "abandoned", Some(&pv.uid()));
+        await_gone(&pv.url());
+    }
     fixture.storage(4, json!({}));
     let claims = ["early", "late", "idle", "bare"];
     claims.iter().for_each(|claim| drop(fixture.volume_on(&node, claim)));

@@ -4,7 +4,7 @@ use serde_json::json;
 use support::{
     cluster::{
         api::{BERTH_PODS, await_event, await_gone, delete, get, patch},
-        berth::{agent_pod, await_berth, leader, signal},
+        berth::{agent_pod, await_berth, kill, leader},
         disk::{self, Disk},
         fixture::Fixture,
         moves::{Move, await_copies, shared_fixture},
@@ -18,9 +18,9 @@ use support::{
 use super::{sized_claim, to, writer_on_first_node};
 
 fn kill_agents_and_leader() {
-    for pod in [agent_pod("node-1"), agent_pod("node-2"), get(&format!("{BERTH_PODS}/{}", leader()))] {
-        signal(&pod, "SIGKILL");
-    }
+    kill(|| agent_pod("node-1"));
+    kill(|| agent_pod("node-2"));
+    kill(|| get(&format!("{BERTH_PODS}/{}", leader())));
 }
 
 /// Undoes a fault when the test ends, if the test has not.

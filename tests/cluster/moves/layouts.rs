@@ -162,8 +162,13 @@ fn images_change_disks_within_their_node_and_the_old_ones_go_while_the_pod_runs(
     });
     let writer = Writer::start(&fixture, "db", "node-1", &["formatted", "raw"]);
     patch(&fixture.storage_url(), json!({"spec": {"localPath": [old, new]}}));
-
-    Move::start(&fixture, "raw", json!({"node": "node-1", "pool": new})).await_success();
+    // A move fails while the controller has yet to learn of its pool.
+    let try_move = || {
+        let the_move = Move::start(&fixture, "raw", json!({"node": "node-1", "pool": new}));
+        the_move.await_status("it ends", |status| status["completedAt"].is_string())
+    };
+    let ended = until("the pool is known", try_move, |status| !text(&status["message"]).contains("has no pool"));
+    assert_eq!(ended["phase"], "Succeeded", "{ended:#}");
     writer.await_writing_on("node-1");
     pvs.iter().for_each(|pv| await_copies(pv, &["node-1 COMMITTED"]));
     assert_eq!([old, new].map(|pool| fixture.volumes_in("node-1", &pool).len()), [0, 2]);

@@ -8,7 +8,7 @@ use crate::{
         nodes::{DEVICE_NODE, harness, kubectl, on_node},
     },
     http::http_get,
-    process::{harness_variable, run},
+    process::{harness_variable, run, try_run},
     wait::until,
 };
 
@@ -44,6 +44,18 @@ pub fn signal(pod: &Value, signal: &str) {
     let container = text(&pod["status"]["containerStatuses"][0]["containerID"]);
     let (node, id) = (text(&pod["spec"]["nodeName"]), container.trim_start_matches("containerd://"));
     on_node(&node, &format!("ctr -n k8s.io tasks kill --signal {signal} {id}"));
+}
+
+/// Kills the process of one of Berth's pods. The pod is read anew until its status names a container that runs.
+#[track_caller]
+pub fn kill(read_pod: impl Fn() -> Value) {
+    let try_kill = || {
+        let pod = read_pod();
+        let id = pod["status"]["containerStatuses"][0]["containerID"].as_str()?.trim_start_matches("containerd://");
+        let node = pod["spec"]["nodeName"].as_str()?;
+        try_run(&mut harness(&["node", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", id])).ok()
+    };
+    until("the process is killed", try_kill, Option::is_some);
 }
 
 pub fn http_page(pod: &Value, path: &str) -> String {
