@@ -107,7 +107,9 @@ impl TestMove {
     /// Returns the report of a pass that has ended, well or badly.
     #[track_caller]
     pub fn try_pass(&self, source: &TestNode, destination: &TestNode, pass: Pass) -> FillResponse {
-        until("the pass ends", || self.fill(source, destination, pass).unwrap(), |report| !report.is_running)
+        // Tests share the kernel and volume IDs, so an agent can take another test's loop device for a user.
+        let has_ended = |report: &FillResponse| !report.is_running && !report.in_use_by.contains("the loop device");
+        until("the pass ends", || self.fill(source, destination, pass).unwrap(), has_ended)
     }
 
     #[track_caller]
