@@ -106,7 +106,7 @@ fn a_bad_record_freezes_that_volume_alone_until_it_is_mended() {
     let pool = node.offer(&node.tmpfs("disk", 16));
     let [newer, torn, missing, healthy, device] = ["a", "b", "c", "d", "e"].map(|claim| node.volume(&pool, claim));
     node.sh("cd disk/volumes
-        sed -i 's/\"version\": 1/\"version\": 2/' pvc-a/record.json
+        sed -i 's/\"version\": 1/\"version\": 3/' pvc-a/record.json
         truncate -s 20 pvc-b/record.json
         sed -i 's/Directory/Device/' pvc-e/record.json
         mv pvc-c/record.json ../saved");
@@ -118,7 +118,7 @@ fn a_bad_record_freezes_that_volume_alone_until_it_is_mended() {
     }
     let frozen = node.volumes().remove(0);
     assert_eq!((frozen.state(), frozen.size_bytes), (VolumeState::Frozen, MIB));
-    assert!(frozen.problem.contains("version 2"), "{frozen:?}");
+    assert!(frozen.problem.contains("version 3"), "{frozen:?}");
     node.wipe(&healthy);
 
     node.sh("mv disk/saved disk/volumes/pvc-c/record.json");

@@ -43,6 +43,11 @@ fn name_of(index: i32) -> String {
     format!("loop{index}")
 }
 
+/// False for a loop device that is detached or removed.
+fn has_size(name: &str) -> bool {
+    fs::read_to_string(format!("/sys/block/{name}/size")).is_ok_and(|sectors| sectors.trim() != "0")
+}
+
 fn existing_indexes() -> io::Result<Vec<i32>> {
     let names = fs::read_dir("/sys/block")?.collect::<io::Result<Vec<_>>>()?;
     Ok(names.iter().filter_map(|entry| image_loop_index(entry.file_name().to_str()?)).collect())
@@ -82,7 +87,7 @@ impl LoopDevices {
                     return Ok(Some(device));
                 }
                 // The kernel finishes a detach once the last opener has gone, which can be just now.
-                Err(error) if error.raw_os_error() != Some(libc::ENXIO) => return Err(error),
+                Err(error) if error.raw_os_error() != Some(libc::ENXIO) && has_size(&name) => return Err(error),
                 _ => {}
             }
         }

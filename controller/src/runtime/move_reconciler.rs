@@ -34,6 +34,9 @@ const WATCH_LAG: Duration = Duration::from_secs(10);
 /// The pods may be down meanwhile.
 const MAX_BACKOFF: Duration = Duration::from_secs(3);
 
+/// A leader that has lost its Lease unawares, and sees another cause, would otherwise undo each write at once.
+const BETWEEN_WAIT_UPDATES: Duration = Duration::from_secs(1);
+
 pub struct MoveReconciler {
     context: Arc<Context>,
     /// Shared by all moves (see [`Admission::turn`]).
@@ -71,6 +74,9 @@ impl MoveReconciler {
                 }
             }
             self.admission.turn = None;
+            if self.has_only_changed_its_wait(&the_move) {
+                sleep(BETWEEN_WAIT_UPDATES).await;
+            }
         }
     }
 
@@ -93,6 +99,16 @@ impl MoveReconciler {
             Stage::Finish => migrate::finish::apply(context, the_move).await,
             Stage::RemoveFinalizer => migrate::pin::remove_finalizer(context, the_move).await,
         }
+    }
+
+    fn has_only_changed_its_wait(&self, before: &Move) -> bool {
+        self.context.state.read().moves.get(&before.uid).is_some_and(|now| {
+            let waits = |found: &Move| found.status.waits_for().is_some();
+            waits(before)
+                && waits(now)
+                && now.status.phase == before.status.phase
+                && now.status.message != before.status.message
+        })
     }
 
     fn release_space(&mut self) {

@@ -13,7 +13,7 @@ pub const SHORT_DELAY: Duration = Duration::from_secs(180);
 pub const LONG_DELAY: Duration = Duration::from_secs(600);
 pub const LOST_NODE_DELAY: Duration = Duration::from_secs(240);
 
-pub const KEEP_SOURCE_FOR: Duration = Duration::from_secs(300);
+pub const KEEP_SOURCE_FOR: Duration = Duration::from_secs(900);
 pub const OTHER_PROVISIONER: &str = "example.com/other";
 
 pub fn duration(duration: Duration) -> String {
