@@ -85,7 +85,7 @@ impl FinalState<'_> {
         match pv_of_volume(self.api, id) {
             // A volume reports one wait at a time, and that of the copy which its PV names comes first.
             Some(pv) => self.require_event(
-                &[node.name, pv.name(), pv.text("/spec/claimRef/name")],
+                &[node.name, node_of(&pv), pv.name(), pv.text("/spec/claimRef/name")],
                 "",
                 &format!("the other copy of {id}"),
             ),
