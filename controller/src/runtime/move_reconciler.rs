@@ -34,7 +34,7 @@ const WATCH_LAG: Duration = Duration::from_secs(10);
 /// The pods may be down meanwhile.
 const MAX_BACKOFF: Duration = Duration::from_secs(3);
 
-/// A leader that has lost its Lease unawares, and sees another cause, would otherwise undo each write at once.
+/// Without this pause, two leaders that see different causes overwrite the status in a loop.
 const BETWEEN_WAIT_UPDATES: Duration = Duration::from_secs(1);
 
 pub struct MoveReconciler {

@@ -46,7 +46,7 @@ pub struct MovingItem<'a> {
     pub source: &'a PoolLocation,
     /// The path or the ID of the pool that it must go to.
     pub pool: Option<&'a str>,
-    /// That of its device. 0 if it has none.
+    /// The sector size of the source device. 0 if the source is no device, or that is not known.
     pub sector_bytes: u32,
     /// All its copies. A pool holds only one.
     pub copies: &'a [AgentVolume],
